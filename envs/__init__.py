@@ -1,0 +1,1 @@
+"""Tasks to train on. Installed as `llmv_envs`."""

@@ -1,0 +1,1 @@
+"""Maths problems and their grading."""

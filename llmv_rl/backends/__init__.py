@@ -1,0 +1,1 @@
+"""Backends turn prompts into score-token probabilities; one module an engine."""

@@ -1,0 +1,1 @@
+"""Adapters from `RewardModel` to particular trainers."""

@@ -1,0 +1,1 @@
+"""Training recipes. Installed as `llmv_recipes`."""

@@ -1,0 +1,1 @@
+"""What every recipe shares: flags, the run folder and interrupts."""
