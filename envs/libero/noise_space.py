@@ -1,0 +1,75 @@
+"""DSRL's view of a task: the agent picks the noise, and a frozen flow policy turns it into actions."""
+
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+from PIL import Image
+
+from .environment import AGENT_CAMERA, LiberoEnv, Observation
+from .policy import FlowPolicy, Scene
+
+PIXELS = 64
+DECIMETRES_PER_METRE = 10
+
+
+class NoiseSpace(gym.Wrapper[Observation, np.ndarray, Observation, np.ndarray]):
+    """One step queries `policy` once and executes the first `chunk` of its actions.
+
+    The action is one noise vector, repeated over the policy's horizon; an array [horizon, noise_dim] is used as
+    it is. Noise is never clipped, so Gaussian noise gives the base policy. A query costs -1, and the one that
+    succeeds 0. `info["env_steps"]` counts the episode's simulator steps so far.
+
+    The agent sees the robot's state and either `pixels`, a 64 px agent view, or `objects`, the offsets from the
+    gripper to the task's objects in decimetres, which needs no rendering.
+    """
+
+    def __init__(
+        self, env: gym.Env, policy: FlowPolicy, *, chunk: int = 20, observe: Literal["pixels", "objects"] = "pixels"
+    ) -> None:
+        super().__init__(env)
+        if not isinstance(env.unwrapped, LiberoEnv):
+            raise ValueError(f"NoiseSpace wraps a LiberoEnv, not {type(env.unwrapped).__name__}")
+        if not 1 <= chunk <= policy.horizon:
+            raise ValueError(f"chunk must be from 1 to the policy's horizon of {policy.horizon}, not {chunk}")
+        if observe not in ("pixels", "objects"):
+            raise ValueError(f"observe must be 'pixels' or 'objects', not {observe!r}")
+        self.policy, self.chunk, self.observe = policy, chunk, observe
+        self._task = env.unwrapped
+        self._latest: Observation = {}
+        self._env_steps = 0
+
+        assert isinstance(env.observation_space, gym.spaces.Dict)
+        views = {"pixels": gym.spaces.Box(0, 255, (PIXELS, PIXELS, 3), np.uint8), **env.observation_space.spaces}
+        self.observation_space = gym.spaces.Dict({name: views[name] for name in (observe, "state")})
+        self.action_space = gym.spaces.Box(-1, 1, (policy.noise_dim,), np.float32)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        self._latest, info = self.env.reset(seed=seed, options=options)
+        self._env_steps = 0
+        return self._observe(), info
+
+    def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        shape = (self.policy.horizon, self.policy.noise_dim)
+        if np.shape(action) not in (shape, shape[1:]):
+            raise ValueError(f"noise must have shape {shape[1:]} or {shape}, not {np.shape(action)}")
+        images = {name: self._task.camera(name) for name in self.policy.cameras}
+        scene = Scene(self._task.instruction, self._latest["state"], self._latest["objects"], images)
+        actions = self.policy.act(scene, np.broadcast_to(action, shape).astype(np.float32, order="C"))
+        for robot_action in actions[: self.chunk]:
+            self._latest, _, terminated, truncated, info = self.env.step(robot_action)
+            self._env_steps += 1
+            if terminated or truncated:
+                break
+        reward = 0.0 if info["is_success"] else -1.0
+        return self._observe(), reward, terminated, truncated, {**info, "env_steps": self._env_steps}
+
+    def _observe(self) -> Observation:
+        state = self._latest["state"]
+        if self.observe == "pixels":
+            frame = Image.fromarray(self._task.camera(AGENT_CAMERA))
+            return {"pixels": np.array(frame.resize((PIXELS, PIXELS), Image.Resampling.BILINEAR)), "state": state}
+        offsets = self._latest["objects"].reshape(-1, 3) - state[:3]
+        return {"objects": offsets.ravel() * DECIMETRES_PER_METRE, "state": state}

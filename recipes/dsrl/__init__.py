@@ -1,0 +1,1 @@
+"""The parts of recipes/dsrl_libero.py."""
