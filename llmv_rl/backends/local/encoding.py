@@ -1,0 +1,147 @@
+"""Prompts and scales as a tokenizer's ids."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from ...errors import VerifierError
+from ...scale import Scale
+from ...text import shorten, token_breaker
+from ...trajectory import Frame
+from ..base import Excerpt, Part, Prompt
+from .plan import Tokens, common_prefix
+
+FrameTokens = Callable[[Frame], Tokens]
+SHORTEST_EXCERPT = 48
+
+_BEFORE, _AFTER = "llmvBeforeMark", "llmvAfterMark"
+# No excerpt with more characters than this for each token of the context can fit.
+_MOST_CHARACTERS_A_TOKEN = 32
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """`prompt` is the one that fitted. Its first `stem` tokens are worth keeping."""
+
+    prompt: Prompt
+    tokens: Tokens
+    shortened: bool
+    stem: int = 0
+
+
+class PromptEncoder:
+    """Wraps prompts in the model's chat template, and shortens those that do not fit."""
+
+    def __init__(self, processor: Any, max_tokens: int) -> None:
+        self.tokenizer = getattr(processor, "tokenizer", processor)
+        self.max_tokens = max_tokens
+        self.opening, self.frame_placeholder, self.closing = _chat_frame(processor)
+        added = self.tokenizer.added_tokens_decoder.values()
+        self._as_text = token_breaker(t.content for t in added if t.special or re.fullmatch(r"[<\[].*[>\]]", t.content))
+
+    def score_ids(self, scale: Scale) -> list[list[int]]:
+        """For each score, the ids of all its one-token spellings."""
+        ids = [sorted({i for text in scale.spellings(token) for i in self._ids_of(text)}) for token in scale.tokens]
+        if missing := [token for token, found in zip(scale.tokens, ids, strict=True) if not found]:
+            raise ValueError(f"score {missing[0]!r} is not one token for this model's tokenizer; use another scale")
+        return ids
+
+    def render(self, prompt: Prompt) -> str:
+        """The whole text that the model reads, with a placeholder for each frame."""
+        pieces = self._pieces(prompt.parts, prompt.prefill)
+        return "".join(piece if isinstance(piece, str) else self.frame_placeholder for piece in pieces)
+
+    def encode(self, prompts: Sequence[Prompt], frame_tokens: FrameTokens, stems: bool = False) -> list[Encoded]:
+        clipped = [_capped(prompt, self.max_tokens * _MOST_CHARACTERS_A_TOKEN) for prompt in prompts]
+        sequences = self._tokenize([self._pieces(prompt.parts, prompt.prefill) for prompt in clipped], frame_tokens)
+        encoded = [
+            Encoded(fitted, tokens, shortened=fitted is not prompt)
+            if len(tokens) <= self.max_tokens
+            else self._shorten(prompt, frame_tokens)
+            for prompt, fitted, tokens in zip(prompts, clipped, sequences, strict=True)
+        ]
+        if not stems:
+            return encoded
+        heads = self._tokenize([self._pieces(e.prompt.parts[: e.prompt.stem], None) for e in encoded], frame_tokens)
+        # A stem's last token may merge with what follows it, and then differently the next time.
+        return [replace(e, stem=common_prefix(head[:-1], e.tokens)) for e, head in zip(encoded, heads, strict=True)]
+
+    def _shorten(self, prompt: Prompt, frame_tokens: FrameTokens) -> Encoded:
+        """Cap all excerpts at one length, so that the longest give way first, and lower it until they fit."""
+        cap = min(_longest_excerpt(prompt), self.max_tokens * _MOST_CHARACTERS_A_TOKEN)
+        while True:
+            fitted = _capped(prompt, cap)
+            [tokens] = self._tokenize([self._pieces(fitted.parts, fitted.prefill)], frame_tokens)
+            if len(tokens) <= self.max_tokens:
+                return Encoded(fitted, tokens, shortened=True)
+            if cap <= SHORTEST_EXCERPT:
+                raise VerifierError(
+                    f"a prompt needs {len(tokens):,} tokens even when shortened, and the limit is {self.max_tokens:,}; "
+                    "use fewer frames or shorter criteria, or raise max_prompt_tokens"
+                )
+            cap = max(SHORTEST_EXCERPT, int(cap * min(0.95, self.max_tokens / len(tokens))))
+
+    def _pieces(self, parts: Sequence[Part], prefill: str | None) -> list[str | Frame]:
+        pieces: list[str | Frame] = [""]
+        for is_frame, run in groupby(parts, key=lambda part: isinstance(part, Frame)):
+            if is_frame:
+                pieces += [*(part for part in run if isinstance(part, Frame)), ""]
+            else:
+                pieces[-1] = self._as_text(Prompt(tuple(run), "").text)
+        pieces[0] = f"{self.opening}{pieces[0]}"
+        if prefill is not None:
+            pieces[-1] = f"{pieces[-1]}{self.closing}{self._as_text(prefill)}"
+        return pieces
+
+    def _tokenize(self, prompts: Sequence[Sequence[str | Frame]], frame_tokens: FrameTokens) -> list[Tokens]:
+        # Text is tokenised in whole runs, because tokens merge across the boundaries of its parts.
+        texts = list(dict.fromkeys(piece for pieces in prompts for piece in pieces if isinstance(piece, str)))
+        batch = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        ids = {text: np.array(found, dtype=np.int64) for text, found in zip(texts, batch["input_ids"], strict=True)}
+        return [np.concatenate([ids[p] if isinstance(p, str) else frame_tokens(p) for p in each]) for each in prompts]
+
+    def _ids_of(self, spelling: str) -> list[int]:
+        # SentencePiece encodes "A" as " A", so the bare token is found only in the vocabulary.
+        encoded = self.tokenizer.encode(spelling, add_special_tokens=False)
+        found = [*(encoded if len(encoded) == 1 else []), self.tokenizer.convert_tokens_to_ids(spelling)]
+        return [i for i in found if i is not None and self.tokenizer.decode([i]).strip() == spelling.strip()]
+
+
+def sees_frames(processor: Any) -> bool:
+    return hasattr(processor, "image_processor")
+
+
+def _chat_frame(processor: Any) -> tuple[str, str, str]:
+    """What the chat template puts before a user's text, in the place of an image, and before the reply."""
+    if not getattr(processor, "chat_template", None):
+        if sees_frames(processor):
+            raise ValueError("a vision model's processor needs a chat template")
+        return processor.bos_token or "", "", "\n"
+    content: Any = _BEFORE + _AFTER
+    if sees_frames(processor):
+        content = [{"type": "text", "text": _BEFORE}, {"type": "image"}, {"type": "text", "text": _AFTER}]
+    rendered = processor.apply_chat_template(
+        [{"role": "user", "content": content}], tokenize=False, add_generation_prompt=True, enable_thinking=False
+    )
+    match = re.fullmatch(f"(.*){_BEFORE}(.*){_AFTER}(.*)", rendered, re.DOTALL)
+    if match is None:
+        raise ValueError("the model's chat template does not show the user's message")
+    opening, placeholder, closing = match.groups()
+    if closing.rfind("<think>") > closing.rfind("</think>"):
+        closing += "\n</think>\n\n"  # Some templates always open a think block.
+    return opening, placeholder, closing
+
+
+def _longest_excerpt(prompt: Prompt) -> int:
+    return max((len(part.text) for part in prompt.parts if isinstance(part, Excerpt)), default=0)
+
+
+def _capped(prompt: Prompt, characters: int) -> Prompt:
+    if _longest_excerpt(prompt) <= characters:
+        return prompt
+    parts = (Excerpt(shorten(part.text, characters)) if isinstance(part, Excerpt) else part for part in prompt.parts)
+    return replace(prompt, parts=tuple(parts))

@@ -1,0 +1,136 @@
+"""Where the in-process backend's model comes from: a name to load, or a model that is already in use."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers
+
+from ...errors import check_choice, needs_extra
+
+_DTYPES = {
+    **dict.fromkeys(["float32", "fp32", torch.float32], torch.float32),
+    **dict.fromkeys(["bfloat16", "bf16", torch.bfloat16], torch.bfloat16),
+    **dict.fromkeys(["float16", "fp16", torch.float16], torch.float16),
+}
+
+
+class ModelSource:
+    """A Hub id or a folder. Each piece loads on first use, and a pickle holds only the name."""
+
+    def __init__(self, name: str, device: Any = None, dtype: Any = None) -> None:
+        check_choice("dtype", dtype, [None, "auto", *_DTYPES])
+        self._arguments = name, device, dtype
+        self.name = name
+        self.device = _device(device)
+        self.dtype = _DTYPES.get(dtype) or _default_dtype(self.device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModelSource, self._arguments
+
+    @cached_property
+    def config(self) -> Any:
+        return load_config(self.name)
+
+    @cached_property
+    def processor(self) -> Any:
+        if not self._has_vision:
+            return transformers.AutoTokenizer.from_pretrained(self.name)
+        with needs_extra("vision"):
+            import torchvision  # noqa: F401
+        processor = transformers.AutoProcessor.from_pretrained(self.name)
+        if hasattr(processor.image_processor, "do_image_splitting"):
+            # Splitting would blow a small frame up to 17 tiles, at 17 times the cost and with no more detail.
+            processor.image_processor.do_image_splitting = False
+            processor.image_processor.size = dict(processor.image_processor.max_image_size)
+        return processor
+
+    @cached_property
+    def model(self) -> Any:
+        loader = transformers.AutoModelForImageTextToText if self._has_vision else transformers.AutoModelForCausalLM
+        model, report = loader.from_pretrained(
+            self.name, dtype=self.dtype, device_map={"": self.device}, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise ValueError(f"{self.name} lacks {len(missing)} weights, such as {missing[0]}, which would be random")
+        return model.eval().requires_grad_(False)
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        yield
+
+    @property
+    def _has_vision(self) -> bool:
+        return hasattr(self.config, "vision_config")
+
+
+class LoadedModel:
+    """A model that its owner may be training. It scores in evaluation mode, with every PEFT adapter off."""
+
+    def __init__(self, model: Any, processor: Any) -> None:
+        self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self.config = self.model.config
+        self.processor = processor
+        self.name = self.config.name_or_path or type(self.model).__name__
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self.model.modules()]
+        trainable = [(parameter, parameter.requires_grad) for parameter in self.model.parameters()]
+        if any(hasattr(parameter, "ds_id") or hasattr(parameter, "placements") for parameter, _ in trainable):
+            raise ValueError("a sharded model (FSDP, ZeRO-3) cannot be the verifier; load one of its own")
+        # Looked up on each use, since a trainer may add the adapters after the verifier is built.
+        adapters = [module for module, _ in modes if _is_adapter(module) and not module.disable_adapters]
+        self.model.eval()
+        for adapter in adapters:
+            adapter.enable_adapters(False)
+        try:
+            yield
+        finally:
+            for adapter in adapters:
+                adapter.enable_adapters(True)
+            for module, training in modes:
+                module.training = training
+            for parameter, requires_grad in trainable:
+                parameter.requires_grad_(requires_grad)
+
+
+def load_config(name: str) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise ValueError(f"cannot load model {name!r} from a folder or the Hub: {cause}") from error
+
+
+def _is_adapter(module: torch.nn.Module) -> bool:
+    if "peft" not in sys.modules:
+        return False
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    return isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
+
+
+def _device(device: Any) -> torch.device:
+    if device in (None, "auto"):
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device must be like 'cpu', 'cuda' or 'cuda:1', not {device!r}") from error
+    if device.type != "cuda":
+        return device
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
+        raise ValueError(f"device {str(device)!r} was asked for, but this machine has {count} CUDA devices")
+    return device if device.index is not None else torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % count)
+
+
+def _default_dtype(device: torch.device) -> torch.dtype:
+    fast_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if fast_bfloat16 else torch.float32

@@ -1,0 +1,67 @@
+"""Prefix sharing for models in which only attention mixes tokens: the whole tree as one packed sequence."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from .attention import TREE_ATTENTION, KeyValues, TreePass
+from .decoder import Computed, Decoder, Memory
+from .plan import PrefixPlan, Tokens, plan_prefixes
+
+
+def run_tree(
+    decoder: Decoder, sequences: Sequence[Tokens], stems: Sequence[Tokens], memory: Memory, batch_tokens: int
+) -> Computed:
+    """Compute each distinct token once, in passes of at most `batch_tokens`.
+
+    Between passes only the path to the next token and the stems are held, so memory does not grow with the job.
+    """
+    everything = [*sequences, *stems, *memory.stems]
+    plan = plan_prefixes(everything)
+    reads, stem_ends, known_ends = np.split(plan.last_nodes, np.cumsum([len(sequences), len(stems)]))
+    nodes = np.arange(len(plan))
+    known = plan.leading_to(np.sort(known_ends), nodes)
+    if known[reads].any():  # Keys and values were kept, but a read needs a hidden state.
+        return run_tree(decoder, sequences, stems, Memory(), batch_tokens)
+    kept = plan.leading_to(np.sort(stem_ends), nodes)
+    positions = np.concatenate([decoder.positions(everything[b.sequence])[:, b.shared :] for b in plan.branches], 1)
+
+    pending, held = nodes[~known], nodes[known]
+    store: KeyValues = dict(memory.state or {})
+    read_nodes, read_of_sequence = np.unique(reads, return_inverse=True)
+    hidden = []
+    with _attention(decoder.layers.config, TREE_ATTENTION):
+        for fresh in np.array_split(pending, -(-len(pending) // batch_tokens)):
+            window = np.union1d(held, fresh)
+            retain = window[kept[window] | (plan.subtree_end[window] > fresh[-1] + 1)]
+            tree_pass = TreePass(plan, held, fresh, retain, store, decoder.model.device)
+            states = decoder(plan.tokens[fresh], positions[:, fresh], use_cache=False, tree_pass=tree_pass)
+            hidden.append(states[torch.from_numpy(np.flatnonzero(np.isin(fresh, read_nodes)))])
+            held = retain
+    rows = torch.from_numpy(np.flatnonzero(kept[held]))
+    state = {layer: (key[rows], value[rows]) for layer, (key, value) in store.items()}
+    return Computed(
+        torch.cat(hidden)[torch.from_numpy(read_of_sequence)],
+        _tokens_charged(plan, pending, reads),
+        Memory(list(stems), state),
+    )
+
+
+def _tokens_charged(plan: PrefixPlan, computed: Tokens, reads: Tokens) -> Tokens:
+    """Charge each computed node to the first sequence that passes through it."""
+    order = np.argsort(reads, kind="stable")
+    return np.bincount(order[np.searchsorted(reads[order], computed)], minlength=len(reads))
+
+
+@contextmanager
+def _attention(config: Any, implementation: str) -> Iterator[None]:
+    # The model may be a policy's too, so its own attention is put back.
+    original = config._attn_implementation
+    config._attn_implementation = implementation
+    try:
+        yield
+    finally:
+        config._attn_implementation = original

@@ -1,0 +1,86 @@
+"""Prompts and completions, as strings or chat messages, become the text that the verifier reads."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+
+def task_text(prompt: Any) -> str:
+    """A lone user message is the task as it stands; a longer conversation keeps its roles."""
+    if isinstance(prompt, str):
+        return prompt
+    messages = _messages(prompt)
+    if len(messages) == 1:
+        return _message_text(messages[0])
+    return "\n\n".join(_with_role(message) for message in messages)
+
+
+def completion_steps(completion: Any) -> list[str]:
+    """One step a message. Only the policy's own messages go without a role."""
+    if isinstance(completion, str):
+        return [_without_think_tags(completion)]
+    steps = [
+        _message_text(message) if message.get("role", "assistant") == "assistant" else _with_role(message)
+        for message in _messages(completion)
+    ]
+    return steps or [""]
+
+
+def _messages(value: Any) -> Sequence[Mapping[str, Any]]:
+    messages = [value] if isinstance(value, Mapping) else value
+    if not isinstance(messages, Sequence) or not all(isinstance(message, Mapping) for message in messages):
+        raise ValueError(f"a prompt or completion must be a string or a list of chat messages, not {value!r:.80}")
+    for message in messages:
+        if not message.keys() & {"content", "tool_calls", *_REASONING_KEYS}:
+            raise ValueError(f"a chat message needs 'content' or 'tool_calls', but has only {sorted(message)}")
+    return messages
+
+
+def _with_role(message: Mapping[str, Any]) -> str:
+    speaker = " ".join(str(message[key]) for key in ("role", "name") if message.get(key))
+    return f"[{speaker}] {_message_text(message)}"
+
+
+def _message_text(message: Mapping[str, Any]) -> str:
+    reasoning = next((message[key] for key in _REASONING_KEYS if message.get(key)), None)
+    pieces = [_content_text(reasoning), _content_text(message.get("content"))]
+    if message.get("role", "assistant") == "assistant":
+        pieces = [_without_think_tags(piece) for piece in pieces]
+    pieces += [_call_text(call.get("function") or call) for call in message.get("tool_calls") or ()]
+    return "\n\n".join(piece for piece in pieces if piece)
+
+
+def _content_text(content: Any) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, list) and all(isinstance(block, Mapping) and "type" in block for block in content):
+        return "\n".join(_block_text(block) for block in content)
+    return _json(content)
+
+
+def _block_text(block: Mapping[str, Any]) -> str:
+    kind = str(block["type"])
+    if any(medium in kind for medium in ("image", "video", "audio")):
+        # Judging the text alone would give a plausible reward for a task that the verifier never saw.
+        raise ValueError(f"chat messages with {kind} content cannot be scored; pass frames to RewardModel")
+    if kind == "tool_use":
+        return _call_text({"name": block.get("name"), "arguments": block.get("input")})
+    text = next((block[key] for key in ("text", "thinking", "content") if block.get(key) is not None), None)
+    return _json(dict(block)) if text is None else _content_text(text)
+
+
+def _call_text(call: Mapping[str, Any]) -> str:
+    arguments = call.get("arguments")
+    return f"[call {call.get('name')}] {arguments if isinstance(arguments, str) else _json(arguments)}"
+
+
+def _without_think_tags(text: str) -> str:
+    """Reasoning reads the same whether it came in its own field, in both tags, or with either tag missing."""
+    pieces = (piece.strip() for piece in text.replace("</think>", "<think>").split("<think>"))
+    return "\n\n".join(piece for piece in pieces if piece)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,0 +1,161 @@
+"""The three ways to judge groups of attempts: alone, in a tournament, and prefix by prefix."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import tournament
+from .backends.base import Backend
+from .errors import check_choice, check_count
+from .prompts import Question
+from .reader import Reader, Usage
+from .tournament import Comparison, Pair, Ranking
+from .trajectory import Attempt
+
+MAX_TOURNAMENT_SIZE = 1024
+MAX_ROUND_ROBIN_SIZE = 128
+MAX_PROGRESS_STEPS = 2000
+MAX_PROGRESS_CHARACTERS = 100_000_000
+
+
+@dataclass(frozen=True)
+class TournamentRules:
+    schedule: str = "pivot"
+    pivots: int = 2
+    aggregation: str = "least_squares"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_choice("schedule", self.schedule, tournament.SCHEDULES)
+        check_choice("aggregation", self.aggregation, tournament.AGGREGATIONS)
+        check_count("pivots", self.pivots)
+        check_count("seed", self.seed, minimum=0)
+
+
+@dataclass(frozen=True)
+class TournamentResult:
+    """`level` is the mean raw score; it and `slot_bias` are `None` when there was nothing to compare."""
+
+    ranking: Ranking
+    level: float | None
+    slot_bias: float | None
+    usage: Usage
+
+
+def open_session(backend: Backend) -> Backend:
+    return backend.session() if hasattr(backend, "session") else backend
+
+
+def progress_questions(attempt: Attempt) -> list[Question]:
+    """One question a prefix: no prompt holds a later step, so no score can depend on one."""
+    count = len(attempt.steps)
+    characters = sum(len(step) * (count - index) for index, step in enumerate(attempt.steps) if isinstance(step, str))
+    if count > MAX_PROGRESS_STEPS or characters > MAX_PROGRESS_CHARACTERS:
+        raise ValueError(
+            f"progress takes at most {MAX_PROGRESS_STEPS:,} steps and {MAX_PROGRESS_CHARACTERS:,} characters over "
+            f"all prefixes, not {count:,} and {characters:,}; sample or merge steps"
+        )
+    return [Question("progress", (replace(attempt, steps=attempt.steps[: end + 1]),)) for end in range(count)]
+
+
+def score_questions(
+    reader: Reader, backend: Backend, groups: Sequence[Sequence[Question]]
+) -> list[tuple[NDArray[np.float64], Usage]]:
+    return [
+        (np.array([answers.scores[question] for question in group], dtype=float), answers.usage)
+        for group, answers in zip(groups, reader.ask(backend, groups), strict=True)
+    ]
+
+
+class Matches:
+    """The comparisons within one group. Equal attempts are one entrant, and a pair is paid for once."""
+
+    def __init__(self, entrants: Sequence[Attempt], repeats: int) -> None:
+        self.entrants = entrants
+        # Without an analysis, only the slot order can make a repeat differ: odd repeats swap it.
+        self.swapped_share = (repeats // 2) / repeats
+        self.scores: dict[Question, float] = {}
+        self.comparisons: list[Comparison] = []
+        self.usage = Usage()
+
+    @staticmethod
+    def play(reader: Reader, backend: Backend, rounds: Sequence[tuple["Matches", Sequence[Pair]]]) -> None:
+        """Play one round in each of several groups, as one batch."""
+        questions = [matches._unanswered(pairs) for matches, pairs in rounds]
+        for (matches, pairs), answers in zip(rounds, reader.ask(backend, questions), strict=True):
+            matches.scores.update(answers.scores)
+            matches.usage += answers.usage
+            matches.comparisons += [matches._comparison(a, b) for a, b in pairs]
+
+    def slot_bias(self, balanced: Sequence[Pair]) -> float:
+        """The mean lead of slot A over pairs in which every entrant sits equally often in each slot."""
+        return float(np.mean([self._score(a, b, 0) - self._score(a, b, 1) for a, b in balanced]))
+
+    def _unanswered(self, pairs: Sequence[Pair]) -> list[Question]:
+        views = [*pairs, *((b, a) for a, b in pairs if self.swapped_share)]
+        questions = (self._question(a, b, slot) for a, b in views for slot in (0, 1))
+        return [question for question in questions if question not in self.scores]
+
+    def _comparison(self, a: int, b: int) -> Comparison:
+        score_a, score_b = self._score(a, b, 0), self._score(a, b, 1)
+        if self.swapped_share:
+            score_a += self.swapped_share * (self._score(b, a, 1) - score_a)
+            score_b += self.swapped_share * (self._score(b, a, 0) - score_b)
+        return Comparison(a, b, score_a, score_b)
+
+    def _question(self, a: int, b: int, slot: int) -> Question:
+        return Question("pairwise", (self.entrants[a], self.entrants[b]), slot)
+
+    def _score(self, a: int, b: int, slot: int) -> float:
+        return self.scores[self._question(a, b, slot)]
+
+
+def run_tournaments(
+    reader: Reader, backend: Backend, groups: Sequence[Sequence[Attempt]], rules: TournamentRules, repeats: int
+) -> list[TournamentResult]:
+    # Entrants are ordered by content, so that the result does not depend on the order in which they came.
+    tables = [Matches(sorted(set(group), key=Attempt.fingerprint), repeats) for group in groups]
+    for table in tables:
+        _check_entrants(table.entrants, rules)
+    # A session holds its group's prefixes between the rounds, so groups take turns to bound the memory.
+    batches = [[table] for table in tables] if hasattr(backend, "session") else [tables]
+    for batch in batches:
+        session = open_session(backend)
+        Matches.play(reader, session, [(table, _opening_round(len(table.entrants), rules)) for table in batch])
+        if rules.schedule == "pivot":
+            finals = [(t, tournament.pivot_pairs(len(t.entrants), t.comparisons, rules.pivots)) for t in batch]
+            Matches.play(reader, session, finals)
+    return [_result(group, table, rules) for group, table in zip(groups, tables, strict=True)]
+
+
+def _check_entrants(entrants: Sequence[Attempt], rules: TournamentRules) -> None:
+    limit = MAX_TOURNAMENT_SIZE if rules.schedule == "pivot" else MAX_ROUND_ROBIN_SIZE
+    if not 1 <= len(entrants) <= limit:
+        raise ValueError(f"a {rules.schedule} tournament takes 1 to {limit} distinct candidates, not {len(entrants)}")
+    if len({(entrant.task, entrant.reference) for entrant in entrants}) > 1:
+        raise ValueError("the trajectories of a tournament must share one task and one reference")
+
+
+def _opening_round(count: int, rules: TournamentRules) -> list[Pair]:
+    if rules.schedule == "pivot":
+        return tournament.ring_pairs(count, int(rules.seed))
+    return tournament.round_robin_pairs(count)
+
+
+def _result(group: Sequence[Attempt], table: Matches, rules: TournamentRules) -> TournamentResult:
+    count, played = len(table.entrants), table.comparisons
+    seats = {entrant: seat for seat, entrant in enumerate(table.entrants)}
+    seat_of = [seats[attempt] for attempt in group]
+    index_of = [seat_of.index(seat) for seat in range(count)]
+    ranking = Ranking(
+        scores=tournament.aggregate(count, played, rules.aggregation)[seat_of],
+        best=int(tournament.mean_wins(count, played)[seat_of].argmax()),
+        comparisons=tuple(game._replace(a=index_of[game.a], b=index_of[game.b]) for game in played),
+    )
+    if not played:
+        return TournamentResult(ranking, None, None, table.usage)
+    opening = _opening_round(count, rules)
+    level = float(np.mean([(game.score_a, game.score_b) for game in played[: len(opening)]]))
+    return TournamentResult(ranking, level, table.slot_bias(opening), table.usage)

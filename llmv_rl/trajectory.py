@@ -1,0 +1,118 @@
+"""A trajectory and its steps: text, or frames from one camera or several."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_CHARACTERS = 5_000_000
+MAX_FRAME_SIDE = 8192
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    """One attempt at a task.
+
+    A step is text, a frame, or a tuple or dictionary of frames from several cameras. `success` is the
+    environment's verdict, which the verifier never sees. `terminated` says that the episode reached a final
+    state, as opposed to being cut off; it defaults to `success`.
+    """
+
+    task: str
+    steps: Sequence[Any]
+    reference: str | None = None
+    success: bool | None = None
+    terminated: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.task, str):
+            raise ValueError(f"task must be a string, not {type(self.task).__name__}")
+        if isinstance(self.steps, str) or _is_one_frame(self.steps):
+            object.__setattr__(self, "steps", (self.steps,))
+        if isinstance(self.steps, bytes | Mapping) or not hasattr(self.steps, "__len__"):
+            raise ValueError(f"steps must be text or a sequence of steps, not {type(self.steps).__name__}")
+        if self.reference is not None:
+            # Table readers spell a missing answer NaN; "nan" must not reach a prompt as the answer.
+            missing = isinstance(self.reference, float) and np.isnan(self.reference)
+            object.__setattr__(self, "reference", None if missing else str(self.reference).strip() or None)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """An RGB image that compares and hashes by content."""
+
+    digest: str
+    pixels: NDArray[np.uint8] = field(compare=False, repr=False)
+
+
+Step = str | tuple[Frame, ...]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What the verifier sees of a trajectory. Attempts that look the same are equal."""
+
+    task: str
+    steps: tuple[Step, ...]
+    reference: str | None = None
+
+    def __post_init__(self) -> None:
+        size = sum(len(text) for text in (self.task, self.reference, *self.steps) if isinstance(text, str))
+        if size > MAX_CHARACTERS:
+            raise ValueError(f"a trajectory of {size:,} characters is over the limit of {MAX_CHARACTERS:,}")
+
+    @classmethod
+    def of(cls, trajectory: Trajectory) -> "Attempt":
+        return cls(trajectory.task, tuple(map(as_step, trajectory.steps)), trajectory.reference)
+
+    def fingerprint(self) -> bytes:
+        """A digest of the content that is the same in every process."""
+        return hashlib.sha256(ascii(self).encode()).digest()
+
+
+def as_step(step: Any) -> Step:
+    if isinstance(step, str):
+        return step
+    if isinstance(step, Mapping):
+        if "role" in step:
+            raise ValueError("a step is text or frames; VerifierReward takes chat messages")
+        step = [step[camera] for camera in sorted(step)]
+    cameras = step if isinstance(step, list | tuple) or getattr(step, "ndim", None) == 4 else [step]
+    if len(cameras) == 0:
+        raise ValueError("a step has no frames")
+    return tuple(as_frame(camera) for camera in cameras)
+
+
+def as_frame(image: Any) -> Frame:
+    """Copy a PIL image, or a uint8 array or tensor of shape (H, W, 3) or (3, H, W)."""
+    if isinstance(image, Frame):
+        return image
+    if hasattr(image, "getbands"):
+        image = image.convert("RGB")
+    elif hasattr(image, "detach"):
+        image = image.detach().cpu()
+        image = (image.float() if image.is_floating_point() else image).numpy()
+    elif not isinstance(image, np.ndarray):
+        raise ValueError(f"a step must be text, an array, a tensor or a PIL image, not {type(image).__name__}")
+    pixels = np.asarray(image)
+    if pixels.dtype != np.uint8:
+        raise ValueError(
+            f"a frame must be uint8 from 0 to 255, not {pixels.dtype}, whose range would be a guess; "
+            "for floats from 0 to 1 pass (frame * 255).round() as uint8"
+        )
+    if pixels.ndim == 3 and pixels.shape[0] == 3:
+        pixels = pixels.transpose(1, 2, 0)
+    # Sides over 4 also rule out shapes in which the channel axis is ambiguous.
+    if pixels.ndim != 3 or pixels.shape[2] != 3 or not all(4 < side <= MAX_FRAME_SIDE for side in pixels.shape[:2]):
+        raise ValueError(
+            f"a frame must be RGB, (H, W, 3) or (3, H, W), with sides of 5 to {MAX_FRAME_SIDE}, not {np.shape(image)}"
+        )
+    pixels = pixels.copy(order="C")  # Environments reuse their render buffers.
+    return Frame(f"{pixels.shape[0]}x{pixels.shape[1]}:{hashlib.sha256(pixels.data).hexdigest()}", pixels)
+
+
+def _is_one_frame(value: Any) -> bool:
+    return hasattr(value, "getbands") or getattr(value, "ndim", None) == 3

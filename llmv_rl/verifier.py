@@ -1,0 +1,177 @@
+"""The verifier: expected scores over criteria and repeats, from any backend."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import judging
+from .backends.base import Backend
+from .criteria import CriteriaSource, load_criteria
+from .errors import check_count, needs_extra
+from .prompts import PromptWriter, Question
+from .reader import Reader, Usage
+from .scale import Scale, resolve_scale
+from .tournament import Ranking
+from .trajectory import Attempt, Trajectory, as_step
+
+
+class Verifier:
+    """Scores trajectories as `R = mean over criteria and repeats of sum_g p(v_g) * value(v_g)`, in [0, 1].
+
+    A candidate is a string, a sequence of steps (text or frames) or a `Trajectory`.
+
+    Args:
+        criteria: "math", "code", "robot", a Markdown file or `{name: description}`.
+        scale: "letters", "digits", "yes_no" or a `Scale`.
+        repeats: K. Odd repeats of a pair swap its slots; a repeat that cannot differ is not computed.
+        reasoning_tokens: the length of an analysis before the score. Only 0 is supported.
+        min_mass: a score with less of the model's probability on the scale raises `VerifierError`.
+        max_frames: the most steps of frames that one prompt shows of a trajectory.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        criteria: CriteriaSource = "math",
+        *,
+        scale: str | Scale = "letters",
+        repeats: int = 1,
+        reasoning_tokens: int = 0,
+        min_mass: float = 1e-3,
+        max_frames: int = 32,
+    ) -> None:
+        if not isinstance(backend, Backend):
+            raise ValueError(f"{backend!r} is no Backend; to load a model by name, use Verifier.from_pretrained")
+        check_count("repeats", repeats)
+        check_count("max_frames", max_frames, minimum=2)
+        if reasoning_tokens != 0:
+            raise ValueError("reasoning_tokens must be 0: no backend writes an analysis before the score")
+        if not (isinstance(min_mass, int | float) and 0 <= min_mass <= 1):
+            raise ValueError(f"min_mass must be from 0 to 1, not {min_mass!r}")
+        self.criteria = load_criteria(criteria)
+        self.scale = resolve_scale(scale)
+        self.repeats = repeats
+        self.reader = Reader(PromptWriter(self.criteria, self.scale, max_frames), min_mass)
+        self.backend = backend
+        if hasattr(backend, "check_scale"):
+            backend.check_scale(self.scale)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: str | os.PathLike[str],
+        criteria: CriteriaSource = "math",
+        *,
+        device: Any = None,
+        dtype: Any = None,
+        batch_tokens: int | None = None,
+        max_prompt_tokens: int | None = None,
+        **settings: Any,
+    ) -> "Verifier":
+        """Load a text or vision model in this process, by Hub id or from a folder.
+
+        The default is bfloat16 on this rank's GPU, or float32 on the CPU. `batch_tokens` bounds one forward
+        pass, and prompts over `max_prompt_tokens` are shortened. `settings` are those of `Verifier`.
+        """
+        with needs_extra("local"):
+            from .backends.local.backend import TransformersBackend
+            from .backends.local.loading import ModelSource
+        backend = TransformersBackend(ModelSource(os.fspath(model), device, dtype), batch_tokens, max_prompt_tokens)
+        return cls(backend, criteria, **settings)
+
+    @classmethod
+    def from_model(
+        cls,
+        model: Any,
+        tokenizer: Any,
+        criteria: CriteriaSource = "math",
+        *,
+        batch_tokens: int | None = None,
+        max_prompt_tokens: int | None = None,
+        **settings: Any,
+    ) -> "Verifier":
+        """Score with a model that is already loaded, and its tokenizer or, for frames, its processor.
+
+        A PEFT model scores with its adapters off, so a policy can be judged by its own frozen base weights.
+        """
+        with needs_extra("local"):
+            from .backends.local.backend import TransformersBackend
+            from .backends.local.loading import LoadedModel
+        backend = TransformersBackend(LoadedModel(model, tokenizer), batch_tokens, max_prompt_tokens)
+        return cls(backend, criteria, **settings)
+
+    def score(self, task: str, candidates: Sequence[Any], reference: str | None = None) -> NDArray[np.float64]:
+        """Score each candidate by itself."""
+        return self._scores([Question("pointwise", (each,)) for each in _attempts(task, candidates, reference)])
+
+    def compare(self, task: str, a: Any, b: Any, reference: str | None = None) -> tuple[float, float]:
+        """Score two candidates side by side. The preference for `a` is `sigmoid(R_a - R_b)`."""
+        matches = judging.Matches(_attempts(task, [a, b], reference), self.repeats)
+        judging.Matches.play(self.reader, self.backend, [(matches, [(0, 1)])])
+        return matches.comparisons[0].score_a, matches.comparisons[0].score_b
+
+    def rank(
+        self,
+        task: str,
+        candidates: Sequence[Any],
+        pivots: int = 2,
+        seed: int = 0,
+        *,
+        reference: str | None = None,
+        schedule: str = "pivot",
+        aggregation: str = "wins",
+    ) -> Ranking:
+        """Hold a "pivot" or "round_robin" tournament, aggregated by "wins" (w/c) or "least_squares"."""
+        rules = judging.TournamentRules(schedule, pivots, aggregation, seed)
+        group = _attempts(task, candidates, reference)
+        return judging.run_tournaments(self.reader, self.backend, [group], rules, self.repeats)[0].ranking
+
+    def progress(self, task: str, steps: Sequence[Any], reference: str | None = None) -> NDArray[np.float64]:
+        """Score every prefix of `steps`. Step t's score depends on steps 1..t only."""
+        return self._scores(judging.progress_questions(_attempts(task, [steps], reference)[0]))
+
+    def track(self, task: str, reference: str | None = None) -> "Tracker":
+        """`progress`, one step at a time."""
+        return Tracker(self, Attempt.of(Trajectory(task, (), reference)))
+
+    def check_frames(self) -> None:
+        """Raise `ValueError` now if the model cannot see frames."""
+        if hasattr(self.backend, "check_frames"):
+            self.backend.check_frames()
+
+    def _scores(self, questions: Sequence[Question]) -> NDArray[np.float64]:
+        return judging.score_questions(self.reader, self.backend, [questions])[0][0]
+
+
+class Tracker:
+    """Follows one episode, keeping what it has computed of the steps so far."""
+
+    def __init__(self, verifier: Verifier, start: Attempt) -> None:
+        self._reader = verifier.reader
+        self._session = judging.open_session(verifier.backend)
+        self._attempt = start
+        self.usage = Usage()
+
+    def update(self, step: Any) -> float:
+        """Add a step and give the progress so far. A step that raises is not added."""
+        attempt = replace(self._attempt, steps=(*self._attempt.steps, as_step(step)))
+        [(scores, usage)] = judging.score_questions(self._reader, self._session, [[Question("progress", (attempt,))]])
+        self._attempt = attempt
+        self.usage += usage
+        return float(scores[0])
+
+
+def _attempts(task: str, candidates: Sequence[Any], reference: str | None) -> list[Attempt]:
+    if isinstance(candidates, str):
+        raise ValueError("candidates must be a list; put a single candidate in brackets")
+    trajectories = [
+        Trajectory(task, each.steps, each.reference if reference is None else reference)
+        if isinstance(each, Trajectory)
+        else Trajectory(task, each, reference)
+        for each in candidates
+    ]
+    return [Attempt.of(trajectory) for trajectory in trajectories]

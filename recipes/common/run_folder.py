@@ -1,0 +1,107 @@
+"""A run's folder: `config.json`, `metrics.jsonl`, `summary.json` and checkpoints."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import platform
+from collections.abc import Collection, Mapping
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+from .settings import flag, is_main_process
+
+FORMAT_VERSION = 1
+LIBRARIES = {
+    *("llmv-rl", "numpy", "torch", "transformers", "accelerate", "trl", "peft", "datasets", "math-verify", "vllm"),
+    *("stable-baselines3", "gymnasium", "hf-libero", "mujoco", "lerobot"),
+}
+
+
+class RunFolder:
+    """Opens a new or an earlier run's folder, writing nothing until `start`. Only the main process writes.
+
+    The same settings resume a run. Other settings are refused, except those named in `may_change`.
+    Without an `output_dir` the folder is named after the settings, so the same command finds it again.
+    """
+
+    def __init__(self, recipe: str, settings: Any, may_change: Collection[str] = ()) -> None:
+        self.recipe = recipe
+        self.settings: dict[str, Any] = json.loads(json.dumps(dataclasses.asdict(settings)))
+        self._fixed = {k: v for k, v in self.settings.items() if k not in {"output_dir", *may_change}}
+        digest = hashlib.sha256(json.dumps(self._fixed, sort_keys=True).encode()).hexdigest()[:8]
+        default = f"runs/{recipe}-{settings.preset}-seed{settings.seed}-{digest}"
+        self.path = Path(settings.output_dir or default).expanduser()
+        self._check_earlier_run()
+
+    def start(self, step: int = 0) -> None:
+        """Begin at `step`, dropping what was logged after the checkpoint that is being resumed."""
+        if not is_main_process():
+            return
+        self.path.mkdir(parents=True, exist_ok=True)
+        installed = {each.name.lower().replace("_", "-"): each.version for each in distributions() if each.name}
+        versions = {name: version for name, version in sorted(installed.items()) if name in LIBRARIES}
+        config = {"format_version": FORMAT_VERSION, "recipe": self.recipe, "seed": self.settings["seed"]}
+        config |= {"settings": self.settings, "versions": {"python": platform.python_version(), **versions}}
+        self._replace("config.json", json.dumps(config, indent=2) + "\n")
+        kept = [row for row in self.metrics() if step > 0 and row["step"] <= step]
+        self._replace("metrics.jsonl", "".join(json.dumps(row) + "\n" for row in kept))
+        (self.path / "summary.json").unlink(missing_ok=True)
+
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        if is_main_process():
+            with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
+                file.write(json.dumps({"step": step, **_plain(values)}) + "\n")
+
+    def metrics(self) -> list[dict[str, Any]]:
+        path = self.path / "metrics.jsonl"
+        # What follows the last newline was torn by a kill.
+        lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in lines if line.strip()]
+
+    def finish(self, summary: Mapping[str, Any]) -> None:
+        if is_main_process():
+            text = json.dumps({"format_version": FORMAT_VERSION, **_plain(summary)}, indent=2)
+            self._replace("summary.json", text + "\n")
+
+    def summary(self) -> dict[str, Any] | None:
+        """The summary of a finished run; an unfinished one has none."""
+        return self._read("summary.json")
+
+    def _check_earlier_run(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise ValueError(f"--output-dir {self.path} is a file")
+        config = self._read("config.json")
+        if config is None:
+            if any(self.path.glob("checkpoint*")) or (self.path / "metrics.jsonl").exists():
+                raise ValueError(f"{self.path} holds another program's run; choose another --output-dir")
+            return
+        if config.get("recipe") != self.recipe:
+            raise ValueError(f"{self.path} is no run of {self.recipe}; choose another --output-dir")
+        if config["format_version"] > FORMAT_VERSION:
+            raise ValueError(f"{self.path} was written by a newer llmv-rl (format {config['format_version']})")
+        # A setting that the stored run does not have was added by a later release.
+        stored = config["settings"]
+        if changed := [f"{flag(k)} {stored[k]}" for k, value in self._fixed.items() if stored.get(k, value) != value]:
+            raise ValueError(
+                f"{self.path} holds a run with {', '.join(changed)}; give those to resume it, or another --output-dir"
+            )
+
+    def _read(self, name: str) -> dict[str, Any] | None:
+        path = self.path / name
+        try:
+            return json.loads(path.read_text(encoding="utf-8")) if path.exists() else None
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged: {error}") from None
+
+    def _replace(self, name: str, text: str) -> None:
+        draft = self.path / f".{name}.draft"
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(self.path / name)
+
+
+def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Python numbers in the place of NumPy's, and null for NaN, which JSON lacks."""
+    numbers = {name: value.item() if hasattr(value, "item") else value for name, value in values.items()}
+    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in numbers.items()}
