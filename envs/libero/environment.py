@@ -36,7 +36,7 @@ def find_task(suite: str, task: int) -> Any:
     return tasks[task]
 
 
-class LiberoEnv(gym.Env[Observation, np.ndarray]):
+class LiberoEnv(gym.Env):
     """One LIBERO task. Success pays 1 and terminates; `max_steps` truncates.
 
     An action is the gripper's translation (3), rotation (3) and closing (1), each in [-1, 1]. An observation has

@@ -69,6 +69,9 @@ def import_libero() -> tempfile.TemporaryDirectory[str]:
     if sys.platform == "linux":
         os.environ.setdefault("MUJOCO_GL", "egl")
     logging.getLogger("robosuite_logs").setLevel(logging.ERROR)
+    # Triton, which torch's optimizers import, has its own LLVM and segfaults if Mesa's was loaded first.
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("triton")
     try:
         importlib.import_module("libero.libero.envs.env_wrapper")
     except ModuleNotFoundError as error:

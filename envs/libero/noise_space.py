@@ -13,7 +13,7 @@ PIXELS = 64
 DECIMETRES_PER_METRE = 10
 
 
-class NoiseSpace(gym.Wrapper[Observation, np.ndarray, Observation, np.ndarray]):
+class NoiseSpace(gym.Wrapper):
     """One step queries `policy` once and executes the first `chunk` of its actions.
 
     The action is one noise vector, repeated over the policy's horizon; an array [horizon, noise_dim] is used as

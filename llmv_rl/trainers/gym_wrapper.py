@@ -1,0 +1,120 @@
+"""Gymnasium wrappers: one keeps frames to be scored afterwards, the other pays progress as it happens."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..errors import check_choice, check_count, needs_extra
+from ..shaping import SHAPINGS, potential_rewards
+from ..verifier import Tracker, Verifier
+
+with needs_extra("sb3"):
+    import gymnasium as gym
+
+__all__ = ["ProgressReward", "RecordFrames"]
+
+FRAME_INDEX = "llmv_frame_index"
+
+
+class RecordFrames(gym.Wrapper):
+    """Keeps the frame after each step until its episode ends, for `VerifierCallback` to choose from.
+
+    `capture` replaces `env.render`. It returns a frame, a tuple of frames from several cameras, or a function
+    that gives either later, so that only the frames which are scored need be drawn.
+    """
+
+    def __init__(self, env: gym.Env, capture: Callable[[], Any] | None = None) -> None:
+        super().__init__(env)
+        if capture is None:
+            _check_renders(env)
+        self._capture = capture or env.render
+        self._running: list[Any] = []
+        self._ended: list[Any] = []
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._end_episode()  # an outer wrapper may have ended it
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        info = {**info, FRAME_INDEX: len(self._running)}
+        frame = self._capture()
+        self._running.append(frame if callable(frame) else copy.deepcopy(frame))  # render buffers get reused
+        if terminated or truncated:
+            self._end_episode()
+        return observation, reward, terminated, truncated, info
+
+    def present_frame(self) -> Any:
+        return _drawn(self._capture())
+
+    def take_frames(self, indices: Sequence[int]) -> list[Any]:
+        """These frames of the episode that ended last. The others are dropped."""
+        ended, self._ended = self._ended, []
+        return [_drawn(ended[index]) for index in indices]
+
+    def _end_episode(self) -> None:
+        if self._running:
+            self._ended, self._running = self._running, []
+
+
+class ProgressReward(gym.Wrapper):
+    """Adds the verifier's progress to each step's reward, for algorithms that keep no replay buffer.
+
+    The verifier sees every `every`-th frame and the last; between them progress stays where it was. `info` gains
+    `env_reward` and `progress`. Wrap a `Monitor`, not the other way round, so that logged returns are not shaped.
+    A score that cannot be read raises `VerifierError`.
+    """
+
+    def __init__(
+        self,
+        env: gym.Env,
+        verifier: Verifier,
+        task: str,
+        *,
+        weight: float = 1.0,
+        shaping: str = "potential",
+        gamma: float = 0.99,
+        every: int = 1,
+    ) -> None:
+        super().__init__(env)
+        check_choice("shaping", shaping, SHAPINGS)
+        check_count("every", every)
+        if not (math.isfinite(weight) and 0 <= gamma <= 1):
+            raise ValueError(f"weight must be finite and gamma from 0 to 1, not {weight!r} and {gamma!r}")
+        _check_renders(env)
+        verifier.check_frames()
+        self.verifier, self.task = verifier, task
+        self.weight, self.shaping, self.gamma, self.every = weight, shaping, gamma, every
+        self._tracker: Tracker | None = None
+        self._steps, self._progress = 0, 0.0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._tracker = self.verifier.track(self.task)
+        self._steps, self._progress = 0, 0.0
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if self._tracker is None:
+            raise gym.error.ResetNeeded("call reset() before step()")
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        before = self._progress
+        self._steps += 1
+        if self._steps % self.every == 0 or terminated or truncated:
+            self._progress = self._tracker.update(self.env.render())
+        bonus = self._progress
+        if self.shaping == "potential":
+            bonus = float(potential_rewards([before, self._progress], self.gamma, terminated)[-1])
+        info = {**info, "env_reward": float(reward), "progress": self._progress}
+        return observation, float(reward) + self.weight * bonus, terminated, truncated, info
+
+
+def _drawn(frame: Any) -> Any:
+    return frame() if callable(frame) else frame
+
+
+def _check_renders(env: gym.Env) -> None:
+    if env.render_mode != "rgb_array":
+        raise ValueError(
+            f"the verifier needs frames: make the environment with render_mode='rgb_array', not {env.render_mode!r}"
+        )

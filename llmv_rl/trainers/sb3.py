@@ -1,0 +1,123 @@
+"""Verifier rewards for Stable-Baselines3's off-policy algorithms.
+
+env = RecordFrames(gym.make("Pendulum-v1", render_mode="rgb_array"))
+agent = SAC("MlpPolicy", env, replay_buffer_class=VerifierReplayBuffer)
+agent.learn(10_000, callback=VerifierCallback(RewardModel(verifier, mode="process"), "Swing the pole upright."))
+"""
+
+from ..errors import check_count, needs_extra
+from ..rewards import GroupResult, RewardModel
+from ..shaping import sample_steps
+from ..trajectory import Trajectory, as_step
+
+with needs_extra("sb3"):
+    from stable_baselines3.common.callbacks import BaseCallback
+
+from .gym_wrapper import RecordFrames
+from .sb3_buffer import Episode, VerifierDictReplayBuffer, VerifierReplayBuffer
+from .sb3_queue import ScoringQueue
+
+__all__ = ["RecordFrames", "VerifierCallback", "VerifierDictReplayBuffer", "VerifierReplayBuffer"]
+
+
+class VerifierCallback(BaseCallback):
+    """Scores each episode when it ends and adds the bonus to its rewards in the replay buffer.
+
+    If scoring raises, so does `learn`. The episode keeps its environment reward and stays with the buffer, saved
+    or not, to be scored when learning goes on.
+
+    Args:
+        reward_model: a `RewardModel` of the "process" kind.
+        task: what the verifier is told that the agent should do.
+        max_pending: 0 scores each episode at once, which is reproducible. Otherwise a thread scores while
+            collection goes on, and collection waits when more than this many episodes are unscored.
+        wait_at_end: whether `learn` returns only when all is scored. If you call `learn` in a loop, turn this off
+            and call `wait` yourself.
+    """
+
+    def __init__(self, reward_model: RewardModel, task: str, *, max_pending: int = 0, wait_at_end: bool = True) -> None:
+        super().__init__()
+        if not isinstance(reward_model, RewardModel) or reward_model.mode != "process":
+            raise ValueError("VerifierCallback needs RewardModel(verifier, mode='process')")
+        if not isinstance(task, str) or not task.strip():
+            raise ValueError(f"task must say what the agent should do, not {task!r}")
+        check_count("max_pending", max_pending, minimum=0)
+        reward_model.verifier.check_frames()
+        self.reward_model, self.task, self.wait_at_end = reward_model, task, wait_at_end
+        self._queue = ScoringQueue(self._score, max_pending)
+
+    def wait(self) -> None:
+        """Returns when every finished episode has its bonus."""
+        self._collect(everything=True)
+
+    @property
+    def _buffer(self) -> VerifierReplayBuffer:
+        buffer = getattr(self.model, "replay_buffer", None)
+        if not isinstance(buffer, VerifierReplayBuffer):
+            raise ValueError(
+                "VerifierCallback needs replay_buffer_class=VerifierReplayBuffer, or VerifierDictReplayBuffer for "
+                "dictionary observations; for an on-policy algorithm use the ProgressReward wrapper"
+            )
+        return buffer
+
+    def _on_training_start(self) -> None:
+        buffer, gamma = self._buffer, getattr(self.model, "gamma", None)
+        if not self.training_env.has_attr("take_frames"):
+            raise ValueError("VerifierCallback needs frames: wrap each environment in RecordFrames")
+        if self.reward_model.shaping == "potential" and self.reward_model.gamma != gamma:
+            raise ValueError(f"potential shaping needs the agent's discount: give RewardModel gamma={gamma}")
+        if not self.n_calls:
+            as_step(self.training_env.env_method("present_frame", indices=0)[0])  # refuse bad frames before any work
+        buffer._on_add = self._on_add
+        self._queue.submit([episode for episode in buffer._unscored if episode not in self._queue.items])
+        self._collect()
+
+    def _on_step(self) -> bool:
+        return True
+
+    def _on_training_end(self) -> None:
+        self._buffer._on_add = None
+        if self.wait_at_end:
+            self.wait()
+
+    def _on_add(self, finished: list[Episode]) -> None:
+        for episode in finished:
+            # Frames are fetched here because a renderer belongs to its environment's thread.
+            length = len(episode.frame_indices)
+            unpaid = self.reward_model.successful_only and episode.success is False
+            steps = [] if unpaid else sample_steps(length, self.reward_model.frames).tolist()
+            indices = [episode.frame_indices[step] for step in steps]
+            [frames] = self.training_env.env_method("take_frames", indices, indices=episode.env_index)
+            sampled = dict(zip(steps, frames, strict=True))
+            episode.frames = [sampled.get(step) for step in range(length)] if steps else []
+        to_score = [episode for episode in finished if episode.frames]
+        self._buffer._unscored += to_score
+        self._queue.submit(to_score)
+        self._collect()
+
+    def _score(self, episodes: list[Episode]) -> list[GroupResult]:
+        return self.reward_model.evaluate(
+            [
+                [Trajectory(self.task, each.frames, success=each.success, terminated=each.terminated)]
+                for each in episodes
+            ]
+        )
+
+    def _collect(self, everything: bool = False) -> None:
+        for batch in self._queue.collect(everything):
+            for episode, result in batch:
+                if episode in self._buffer._unscored:  # it is not if another buffer was loaded meanwhile
+                    self._buffer._relabel(episode, result.rewards[0])
+                    self._buffer._unscored.remove(episode)
+                self._log(result)
+
+    def _log(self, result: GroupResult) -> None:
+        """Counts add up, and the rest are averaged, until the logger next writes."""
+        metrics = {**self.reward_model.metrics([result]), "verifier/episodes": float(result.error is None)}
+        metrics.pop("verifier/group_std", None)  # an episode is a group of one
+        counts = {*self.reward_model.metrics([]), "verifier/episodes"}
+        for name, value in metrics.items():
+            if name in counts:
+                self.logger.record(name, self.logger.name_to_value[name] + value)
+            else:
+                self.logger.record_mean(name, value)
