@@ -1,6 +1,7 @@
 """Scripted demonstrations of the ketchup tasks, for cloning the stand-in policy."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ GAIN = 14.0  # action per metre of error
 # Heights in metres above the centre of the standing bottle.
 HOVER, GRIP, CARRY = 0.12, 0.05, 0.24
 GRIP_STEPS, RELEASE_STEPS = 8, 20
+# Not the environment's limit, which differs between runs that share one cached stand-in.
+MAX_STEPS = 150
 # Pushing the arm off its path shows the clone how to come back.
 PUSH = 0.15
 
@@ -32,14 +35,12 @@ def demonstrate(env: LiberoEnv, rng: np.random.Generator, shortfall: float) -> D
     """Picks up the bottle and lets it go `shortfall` metres before the middle of the container."""
     observation, _ = env.reset(seed=int(rng.integers(2**32)))
     observations, commands, success = [observation], [], False
-    for command in _script(observations, shortfall):
+    for command in islice(_script(observations, shortfall), MAX_STEPS):
         commands.append(command)
         pushed = command + np.append(rng.normal(0, PUSH, 3), 0)
-        observation, _, terminated, truncated, _ = env.step(robot_action(pushed))
+        observation, _, terminated, _, _ = env.step(robot_action(pushed))
         observations.append(observation)
         success |= terminated
-        if truncated:
-            break
     return Demonstration(observations[:-1], np.array(commands, np.float32), success)
 
 

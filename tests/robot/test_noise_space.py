@@ -89,7 +89,7 @@ def test_a_chunk_longer_than_the_horizon_is_refused(ketchup):
 
 def test_the_stand_in_is_cloned_once_and_again_if_damaged(ketchup, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    ketchup.max_steps = 12
+    monkeypatch.setattr("llmv_envs.libero.demonstrations.MAX_STEPS", 12)
     cloning = Cloning(demonstrations=1, updates=5)
     generator = torch.get_rng_state()
     cloned = load_stand_in(ketchup, cloning).state_dict()

@@ -1,0 +1,90 @@
+"""The DSRL recipe's settings. The defaults are those of the paper and of DSRL's reference implementation."""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from ..common.settings import setting
+
+STAND_IN = "stand-in"
+
+# What may differ when a run is resumed.
+MAY_CHANGE = (
+    *("max_steps", "assets", "device", "verifier_device", "on_error", "max_pending"),
+    *("checkpoint_every", "video_stride", "wandb"),
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """DSRL-SAC on a LIBERO task, with a vision model's progress added to the sparse reward."""
+
+    preset: str = setting("cpu", "smoke, cpu, gpu or paper; by default gpu if there is a CUDA device, else cpu")
+    seed: int = setting(0, "seeds the agent and the training episodes", minimum=0)
+    output_dir: str | None = setting(None, "the run folder; by default named after the settings, under runs/")
+    max_steps: int = setting(1_500_000, "simulator steps to train for, rounded up to a whole episode", minimum=0)
+    device: str = setting("cuda", "where the agent and pi-zero run")
+
+    suite: str = setting("libero_90", "a LIBERO suite")
+    task: int = setting(58, "a task of the suite, from 0")
+    assets: str | None = setting(None, "the folder of LIBERO's meshes; by default LIBERO_ASSETS, or the Hub's")
+    episode_steps: int = setting(400, "simulator steps before an episode times out", minimum=1)
+
+    policy: str = setting("lerobot/pi0_libero_finetuned", f"a lerobot pi-zero checkpoint, or '{STAND_IN}'")
+    chunk: int = setting(20, "actions executed for each query of the policy", minimum=1)
+    stand_in_demonstrations: int = setting(40, "scripted episodes that the stand-in is cloned from", minimum=1)
+    stand_in_updates: int = setting(6000, "gradient steps of cloning", minimum=1)
+    stand_in_shortfall: float = setting(0.14, "how far short of the container the script lets go, in metres")
+    stand_in_spread: float = setting(0.07, "the standard deviation of that distance", minimum=0)
+
+    verifier: str = setting("Qwen/Qwen3-VL-8B-Instruct", "the vision model that scores progress")
+    verifier_device: str | None = setting(None, "where it runs; by default --device")
+    verifier_dtype: str | None = setting(None, "by default bfloat16 on a GPU and float32 on a CPU")
+    criteria: str = setting("robot", "built-in criteria, or a Markdown file")
+    scale: Literal["letters", "digits", "yes_no"] = setting("letters", "the score tokens")
+    repeats: int = setting(1, "the paper's K", minimum=1)
+    weight: float = setting(1.0, "the paper's lambda; 0 is the sparse baseline and loads no verifier", minimum=0)
+    frames: int = setting(10, "frames scored in each episode", minimum=2)
+    shaping: Literal["additive", "potential"] = setting("additive", "pay progress itself, or its change")
+    successful_only: bool = setting(True, "shape only the episodes that succeed")
+    on_error: Literal["raise", "skip"] = setting("raise", "when scoring fails: save and stop, or count it and go on")
+    max_pending: int = setting(0, "episodes that may wait for a background scorer; 0 is reproducible", minimum=0)
+
+    observe: Literal["pixels", "objects"] = setting("pixels", "what the agent sees beside the robot's state")
+    discount: float = setting(0.999, "the discount of one simulator step", minimum=0)
+    warm_up: int = setting(500, "transitions of Gaussian noise before the first update", minimum=0)
+    updates_per_transition: int = setting(20, "gradient steps for each transition, after its episode", minimum=1)
+    batch_size: int = setting(256, "transitions in a gradient step", minimum=1)
+    buffer_size: int = setting(100_000, "transitions kept", minimum=1)
+    critics: int = setting(10, "critics, which are averaged", minimum=1)
+    actor_learning_rate: float = setting(1e-4, "the actor's learning rate", minimum=0)
+    critic_learning_rate: float = setting(3e-4, "the critics' and the temperature's learning rate", minimum=0)
+    tau: float = setting(0.005, "how fast the target critics follow", minimum=0)
+    temperature: float = setting(1.0, "the first weight of the entropy bonus", minimum=1e-8)
+
+    eval_every: int = setting(25_000, "simulator steps between evaluations", minimum=1)
+    eval_episodes: int = setting(50, "how many of LIBERO's fixed initial states each evaluation uses", minimum=1)
+    checkpoint_every: int = setting(10_000, "simulator steps between checkpoints", minimum=1)
+    video_stride: int = setting(2, "simulator steps between the frames of a video; 0 for no videos", minimum=0)
+    wandb: bool = setting(False, "also log to Weights & Biases")
+
+    def __post_init__(self) -> None:
+        if max(self.discount, self.tau) > 1:
+            raise ValueError(f"--discount and --tau must be at most 1, not {self.discount} and {self.tau}")
+        cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        devices = ["cpu", "cuda", *cards] if cards else ["cpu"]
+        if self.device not in devices:
+            raise ValueError(f"this machine has no device {self.device}: use --preset cpu, or --device {devices[-1]}")
+        if self.wandb and not importlib.util.find_spec("wandb"):
+            raise ValueError("--wandb needs W&B: pip install '.[wandb]'")
+
+    @property
+    def gamma(self) -> float:
+        """The discount of one query."""
+        return self.discount**self.chunk
+
+    @property
+    def policy_name(self) -> str:
+        return "stand-in policy" if self.policy == STAND_IN else "pi-zero"

@@ -1,0 +1,106 @@
+"""DSRL-SAC on LIBERO's ketchup task, with a vision model's progress as a dense reward.
+
+    python recipes/dsrl_libero.py --seed 3               # the gpu or cpu preset, by the hardware
+    python recipes/dsrl_libero.py --seed 3 --weight 0    # the sparse baseline
+
+Running the same command again resumes. docs/dsrl.md explains the settings and the metrics.
+"""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+
+from llmv_rl import RewardModel, Verifier, VerifierError
+from llmv_rl.errors import needs_extra
+
+with needs_extra("libero"):
+    from llmv_envs.libero import FlowPolicy, LiberoEnv
+    from llmv_envs.libero.pi_zero import PiZeroPolicy
+    from llmv_envs.libero.stand_in import Cloning, load_stand_in
+    from llmv_recipes.common.interrupts import EXIT_STATUS, StopRequest
+    from llmv_recipes.common.run_folder import RunFolder
+    from llmv_recipes.common.settings import fail, one_line_errors, parse_settings, say
+    from llmv_recipes.dsrl.reporting import open_log, summarise
+    from llmv_recipes.dsrl.settings import MAY_CHANGE, STAND_IN, Settings
+    from llmv_recipes.dsrl.trainer import Stopped, Trainer
+
+
+def build_task(settings: Settings) -> LiberoEnv:
+    libero = LiberoEnv(settings.suite, settings.task, assets=settings.assets, max_steps=settings.episode_steps)
+    if settings.eval_episodes > len(libero.initial_states):
+        raise ValueError(f"--eval-episodes must be at most {len(libero.initial_states)}, the task's initial states")
+    libero.reset(seed=0)
+    libero.render()  # a GL driver that does not work shows itself now
+    return libero
+
+
+def build_rewards(settings: Settings, libero: LiberoEnv) -> RewardModel | None:
+    if settings.weight == 0:
+        return None
+    verifier = Verifier.from_pretrained(
+        settings.verifier,
+        settings.criteria,
+        scale=settings.scale,
+        repeats=settings.repeats,
+        device=settings.verifier_device or settings.device,
+        dtype=settings.verifier_dtype,
+    )
+    verifier.check_frames()
+    # The first success may be hours away, so find out now whether the model loads and answers on the scale.
+    verifier.progress(libero.instruction, [libero.render()])
+    return RewardModel(
+        verifier,
+        mode="process",
+        weight=settings.weight,
+        frames=settings.frames,
+        shaping=settings.shaping,
+        gamma=settings.gamma,
+        successful_only=settings.successful_only,
+        on_error=settings.on_error,
+    )
+
+
+def build_policy(settings: Settings, libero: LiberoEnv) -> FlowPolicy:
+    if settings.policy != STAND_IN:
+        return PiZeroPolicy(settings.policy, settings.device)
+    say("The base policy is a small stand-in for pi-zero, cloned from scripted demonstrations on first use.")
+    demonstrations, updates = settings.stand_in_demonstrations, settings.stand_in_updates
+    return load_stand_in(
+        libero, Cloning(demonstrations, updates, settings.stand_in_shortfall, settings.stand_in_spread)
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    settings = parse_settings(Settings, "dsrl_libero", argv)
+    stop = StopRequest()
+    with one_line_errors():
+        run = RunFolder("dsrl_libero", settings, MAY_CHANGE)
+        libero = build_task(settings)
+        try:
+            rewards = build_rewards(settings, libero)
+        except VerifierError as error:
+            fail(f"{settings.verifier} cannot score a frame: {error}")
+        policy = build_policy(settings, libero)
+        trainer = Trainer(settings, run, libero, policy, rewards, should_stop=lambda: stop.requested)
+        run.start(trainer.position.step)
+
+    say(f"{'Resuming' if trainer.position.step else 'Starting'} {run.path}: {libero.instruction}")
+    with contextlib.closing(libero), open_log(run, settings.wandb) as log, stop:
+        try:
+            trainer.train(log)
+        except Stopped:
+            say(f"Saved at step {trainer.position.step}. Run the same command to resume.")
+            return EXIT_STATUS
+        except VerifierError as error:
+            fail(f"scoring failed: {error}. Saved at step {trainer.position.step}; rerun, or add --on-error skip")
+
+    run.finish(summarise(run, settings))
+    say(f"Finished. The metrics, videos and checkpoint are in {run.path}")
+    return 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(EXIT_STATUS)
