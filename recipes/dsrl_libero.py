@@ -20,8 +20,9 @@ with needs_extra("libero"):
     from llmv_recipes.common.interrupts import EXIT_STATUS, StopRequest
     from llmv_recipes.common.run_folder import RunFolder
     from llmv_recipes.common.settings import fail, one_line_errors, parse_settings, say
-    from llmv_recipes.dsrl.reporting import open_log, summarise
+    from llmv_recipes.common.tracking import open_log
     from llmv_recipes.dsrl.settings import MAY_CHANGE, STAND_IN, Settings
+    from llmv_recipes.dsrl.summary import summarise
     from llmv_recipes.dsrl.trainer import Stopped, Trainer
 
 

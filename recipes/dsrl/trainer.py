@@ -16,10 +16,10 @@ from llmv_rl import RewardModel
 from llmv_rl.trainers.sb3 import RecordFrames, VerifierCallback, VerifierDictReplayBuffer
 
 from ..common.run_folder import RunFolder
+from ..common.tracking import Log
 from .checkpoint import Position, load_checkpoint, save_checkpoint
 from .evaluation import Evaluator
 from .networks import DsrlPolicy, Encoder
-from .reporting import Log
 from .sac import DsrlSAC
 from .settings import Settings
 

@@ -3,6 +3,7 @@ import pytest
 
 from llmv_envs.libero import LiberoEnv, SetupError
 from llmv_envs.libero.installation import find_assets, package_folder
+from support.tiny_models import saved, tiny_vision_model
 
 
 @pytest.fixture(scope="session")
@@ -44,3 +45,9 @@ def draws(monkeypatch):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def tiny_verifier(tmp_path_factory):
+    """The folder of a random Qwen3-VL."""
+    return saved(tmp_path_factory.mktemp("qwen-vl"), *tiny_vision_model())

@@ -1,0 +1,215 @@
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import imageio.v2 as imageio
+import numpy as np
+import pytest
+import torch
+from stable_baselines3.common.save_util import load_from_pkl, load_from_zip_file
+
+from llmv_envs.libero import LiberoEnv
+from llmv_recipes import dsrl_libero
+from llmv_recipes.common.settings import PRESETS, parse_settings
+from llmv_recipes.dsrl.settings import Settings
+from llmv_rl import VerifierError
+from llmv_rl.backends.local.backend import TransformersBackend
+from support.tiny_models import saved, tiny_text_model
+
+RECIPE = Path(__file__).parents[2] / "recipes" / "dsrl_libero.py"
+
+
+@pytest.fixture(scope="module")
+def flags(tiny_verifier, meshes, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield [
+            *("--preset", "smoke", "--seed", "3", "--max-steps", "60"),
+            f"--verifier={tiny_verifier}",
+            f"--assets={meshes}",
+        ]
+
+
+@pytest.fixture(scope="module")
+def simulator(meshes):
+    with contextlib.closing(LiberoEnv(assets=meshes, max_steps=20)) as libero:
+        yield libero
+
+
+@pytest.fixture(scope="module")
+def train(flags, simulator):
+    """Runs the recipe in this process, on one simulator, since each takes seconds to build."""
+
+    def run(folder, *more):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(dsrl_libero, "build_task", lambda settings: simulator)
+            patch.setattr(simulator, "close", lambda: None)
+            return dsrl_libero.main([*flags, f"--output-dir={folder}", *more])
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def whole_run(train, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("whole")
+    assert train(folder, "--video-stride", "10") == 0
+    return folder
+
+
+def metrics(folder):
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [{key: value for key, value in row.items() if "time" not in key and "second" not in key} for row in rows]
+
+
+def checkpoint(folder):
+    [path] = folder.glob("checkpoint-*")
+    return path
+
+
+def bonuses(folder):
+    buffer = load_from_pkl(checkpoint(folder) / "buffer.pkl")
+    return (buffer.rewards - buffer.env_rewards)[: buffer.size(), 0]
+
+
+def assert_same_run(folder, other):
+    assert metrics(folder) == metrics(other)
+    weights = [load_from_zip_file(checkpoint(each) / "agent.zip")[1]["policy"] for each in (folder, other)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def on_read(monkeypatch, number, act):
+    """Calls `act` before the verifier's `number`-th read. The first is the check before training."""
+    read, calls = TransformersBackend.read, []
+
+    def watched(self, prompts, scale):
+        calls.append(1)
+        if len(calls) == number:
+            act()
+        return read(self, prompts, scale)
+
+    monkeypatch.setattr(TransformersBackend, "read", watched)
+
+
+def break_down():
+    raise VerifierError("the scorer is down")
+
+
+def test_a_run_evaluates_the_base_policy_first_and_shapes_only_the_buffer(whole_run):
+    rows = metrics(whole_run)
+    assert "eval/base_success" in rows[0]
+    assert [row["step"] for row in rows if "eval/success" in row] == [0, 40, 60]
+    episodes = [row for row in rows if "episode" in row]
+    assert [(row["step"], row["train/return"]) for row in episodes] == [(20, -2), (40, -2), (60, -2)]
+    assert all(row["train/critic_loss"] > 0 for row in episodes)
+    np.testing.assert_allclose(
+        bonuses(whole_run).reshape(3, 2).mean(1), [row["verifier/mean"] for row in episodes], atol=1e-6
+    )
+    summary = json.loads((whole_run / "summary.json").read_text())
+    assert (summary["policy"], summary["steps"], summary["scored_episodes"]) == ("stand-in", 60, 3)
+
+
+def test_each_evaluation_has_a_video_with_the_curve_beside_it(whole_run):
+    videos = whole_run / "videos"
+    assert {path.stem for path in videos.iterdir()} == {"base", "step-0", "step-40", "step-60"}
+    frames = np.array(imageio.mimread(videos / "step-60.mp4"), int)
+    assert frames.shape == (2, 320, 640, 3)
+    plot = frames[0, :, 320:]
+    assert (plot[..., 2] - plot[..., 0] > 60).sum() > 50  # the curve is the only blue in it
+
+
+def test_a_killed_run_resumes_to_the_same_metrics_and_weights(flags, train, whole_run, tmp_path):
+    command = [sys.executable, RECIPE, *flags, f"--output-dir={tmp_path}"]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL) as process:
+        while process.poll() is None and not any(tmp_path.glob("checkpoint-*")):
+            time.sleep(0.02)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL and not (tmp_path / "summary.json").exists()
+    assert train(tmp_path) == 0
+    assert_same_run(tmp_path, whole_run)
+
+
+def test_ctrl_c_saves_and_the_run_resumes(train, whole_run, tmp_path, monkeypatch):
+    on_read(monkeypatch, 3, lambda: os.kill(os.getpid(), signal.SIGINT))
+    assert train(tmp_path, "--checkpoint-every", "1000") == 130
+    assert checkpoint(tmp_path).name == "checkpoint-40"
+    assert train(tmp_path) == 0
+    assert_same_run(tmp_path, whole_run)
+
+
+@pytest.mark.parametrize("max_pending", ["0", "2"])
+def test_a_failed_scoring_stops_with_a_checkpoint_and_is_retried(train, tmp_path, monkeypatch, capsys, max_pending):
+    on_read(monkeypatch, 2, break_down)
+    with pytest.raises(SystemExit):
+        train(tmp_path, "--max-pending", max_pending, "--checkpoint-every", "1000")
+    assert "scoring failed: the scorer is down" in capsys.readouterr().err.splitlines()[-1]
+    assert not bonuses(tmp_path).any()
+    assert train(tmp_path) == 0
+    assert bonuses(tmp_path)[:2].all()
+
+
+def test_a_skipped_episode_is_counted(train, tmp_path, monkeypatch):
+    on_read(monkeypatch, 2, break_down)
+    assert train(tmp_path, "--on-error", "skip", "--max-steps", "40") == 0
+    assert (bonuses(tmp_path) > 0).tolist() == [False, False, True, True]
+    assert json.loads((tmp_path / "summary.json").read_text())["skipped_episodes"] == 1
+
+
+def test_the_sparse_baseline_loads_no_verifier_and_logs_to_wandb(train, whole_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    assert train(tmp_path, "--weight", "0", "--verifier", "absent", "--max-steps", "20", "--wandb") == 0
+    assert metrics(tmp_path)[0] == metrics(whole_run)[0]
+    assert metrics(tmp_path)[1]["train/critic_loss"] != metrics(whole_run)[1]["train/critic_loss"]
+    assert "verifier/" not in (tmp_path / "metrics.jsonl").read_text()
+    [record] = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"train/critic_loss" in record.read_bytes()
+
+
+def test_a_damaged_checkpoint_is_left_alone(train, tmp_path, capsys):
+    assert train(tmp_path, "--weight", "0", "--max-steps", "20") == 0
+    before = metrics(tmp_path)
+    (checkpoint(tmp_path) / "buffer.pkl").write_bytes(b"")
+    with pytest.raises(SystemExit):
+        train(tmp_path, "--weight", "0")
+    assert "cannot resume from" in capsys.readouterr().err
+    assert metrics(tmp_path) == before
+
+
+def refusal(capsys, run):
+    with pytest.raises(SystemExit) as stopped:
+        run()
+    assert stopped.value.code == 2
+    return capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (["--assets", "nowhere"], "--assets or LIBERO_ASSETS"),
+        (["--task", "90"], "choose from 0 to 89"),
+        (["--device", "cuda:99"], "no device cuda:99"),
+    ],
+)
+def test_a_bad_setup_is_one_line(flags, tmp_path, capsys, bad, message):
+    assert message in refusal(capsys, lambda: dsrl_libero.main([*flags, f"--output-dir={tmp_path / 'run'}", *bad]))
+    assert not (tmp_path / "run").exists()
+
+
+def test_bad_models_are_one_line_before_training(train, tmp_path, capsys):
+    text_only = saved(tmp_path / "text", *tiny_text_model())
+    run = tmp_path / "run"
+    assert "frames" in refusal(capsys, lambda: train(run, f"--verifier={text_only}"))
+    assert "cannot load model" in refusal(capsys, lambda: train(run, f"--verifier={tmp_path}"))
+    assert "pi-zero" in refusal(capsys, lambda: train(run, f"--policy={tmp_path}"))
+    assert "horizon of 10" in refusal(capsys, lambda: train(run, "--chunk", "20"))
+    assert not run.exists()
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_parses(preset):
+    settings = parse_settings(Settings, "dsrl_libero", ["--preset", preset, "--device", "cpu"])
+    assert (settings.policy == "stand-in") == (preset in ("smoke", "cpu"))

@@ -1,0 +1,14 @@
+import runpy
+import sys
+from pathlib import Path
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "sb3_pendulum.py"
+
+
+def test_the_pendulum_example_shapes_the_episode_it_finishes(tiny_verifier, monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
+    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), tiny_verifier, "205"])
+    buffer = runpy.run_path(str(EXAMPLE))["buffer"]
+    bonus = (buffer.rewards - buffer.env_rewards)[:205, 0]
+    assert ((bonus[:200] > 0) & (bonus[:200] < 1)).all() and not bonus[200:].any()
