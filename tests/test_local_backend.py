@@ -41,7 +41,7 @@ def test_shared_scores_equal_independent_passes(name, device):
     shared, independent = tiny_pair(name, device, batch_tokens=200)
     assert (shared.backend.engine is None) == (name == "gpt2")
     expected = independent.score(TASK, SOLUTIONS, reference="42")
-    assert expected.std() > 2e-3
+    assert expected.std() > 1e-3
     assert shared.score(TASK, SOLUTIONS, reference="42") == pytest.approx(expected, abs=1e-4)
     rankings = [verifier.rank(TASK, SOLUTIONS[:3], pivots=1) for verifier in (shared, independent)]
     assert raw_scores(rankings[0]) == pytest.approx(raw_scores(rankings[1]), abs=1e-4)

@@ -44,7 +44,7 @@ class VerifierReward:
         on_error: "raise" (the default), or "skip" to give a group that cannot be scored zeros.
         correctness: a column, or a reward function, that is 1 for a right answer. It never changes a reward; it
             turns on the watch for reward hacking.
-        other_rewards: the run's remaining rewards, for `verifier/only_gradient_share`.
+        other_rewards: the run's other rewards, for `verifier/only_gradient_share`; by default, `correctness`.
 
     After each call `metrics` holds what was logged under `verifier/`.
     """
@@ -60,7 +60,7 @@ class VerifierReward:
         gather: bool | str = "auto",
         on_error: str | None = None,
         correctness: Signal | None = None,
-        other_rewards: Sequence[Signal] = (),
+        other_rewards: Sequence[Signal] | None = None,
     ) -> None:
         check_choice("gather", gather, ("auto", True, False))
         if group_size is not None:
@@ -70,7 +70,7 @@ class VerifierReward:
         self.standardize = standardize
         self.gather = gather
         self.correctness = correctness
-        self.other_rewards = tuple(other_rewards)
+        self.other_rewards = [correctness] if other_rewards is None and correctness else other_rewards
         self.model = _reward_model(verifier, mode, on_error)
         self.metrics: dict[str, float] = {}
         self.__name__ = "verifier"
@@ -103,7 +103,7 @@ class VerifierReward:
         nothing = [None] * len(batch["completions"])
         references = _column(batch, self.reference_column) if self.reference_column else nothing
         correct = _column(batch, self.correctness) if self.correctness else nothing
-        others = [_column(batch, signal) for signal in self.other_rewards]
+        others = [_column(batch, signal) for signal in self.other_rewards or ()]
         token_ids = batch.get("completion_ids")
         samples = []
         for row, (prompt, completion) in enumerate(zip(_column(batch, "prompts"), batch["completions"], strict=True)):
@@ -113,7 +113,7 @@ class VerifierReward:
                     Trajectory(chat.task_text(prompt), steps, references[row]),
                     length=sum(map(len, steps)) if token_ids is None else len(token_ids[row]),
                     correct=np.nan if correct[row] is None else float(correct[row]),
-                    other_rewards=tuple(float(other[row] or 0.0) for other in others),
+                    other_rewards=tuple(float(np.nan_to_num(other[row] or 0.0)) for other in others),
                 )
             )
         return samples
@@ -142,10 +142,10 @@ class VerifierReward:
         scores = [result.scores for _, result in scored]
         lengths = [np.array([sample.length for sample in group], dtype=float) for group, _ in scored]
         values = {"length_correlation": correlation_within_groups(scores, lengths)}
-        if self.correctness or self.other_rewards:
+        if self.other_rewards is not None:
             values["only_gradient_share"] = mean_or_none(
                 [
-                    len({(np.nan_to_num(s.correct), s.other_rewards) for s in group}) == 1
+                    len({sample.other_rewards for sample in group}) == 1
                     and shaping.standardize(self._scalars(result)).any()
                     for group, result in zip(groups, results, strict=True)
                 ]

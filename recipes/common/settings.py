@@ -88,7 +88,11 @@ class _Parser(HfArgumentParser):
 def _flags_of(fields: Sequence[dataclasses.Field[Any]]) -> type:
     """The same fields without `minimum`, since the parser hands all metadata to argparse."""
     plain = [
-        (field.name, field.type, dataclasses.field(default=field.default, metadata={"help": field.metadata.get("help")}))
+        (
+            field.name,
+            field.type,
+            dataclasses.field(default=field.default, metadata={"help": field.metadata.get("help")}),
+        )
         for field in fields
     ]
     return dataclasses.make_dataclass("Flags", plain)

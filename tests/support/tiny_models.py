@@ -37,7 +37,7 @@ TEXT_MODELS = {
     "qwen3": ("qwen3", {}),
     "qwen3_sliding": ("qwen3", SLIDING | dict(use_sliding_window=True)),
     "qwen3_moe": ("qwen3_moe", EXPERTS),
-    "mistral": ("mistral", dict(sliding_window=24)),
+    "mistral": ("mistral", dict(sliding_window=90)),
     "gemma3_text": ("gemma3_text", SLIDING),
     "qwen3_next": ("qwen3_next", HYBRID_EXPERTS),
     "qwen3_5_text": ("qwen3_5_text", HYBRID),

@@ -132,7 +132,7 @@ def _chat_frame(processor: Any) -> tuple[str, str, str]:
         raise ValueError("the model's chat template does not show the user's message")
     opening, placeholder, closing = match.groups()
     if closing.rfind("<think>") > closing.rfind("</think>"):
-        closing += "\n</think>\n\n"  # Some templates always open a think block.
+        closing = closing.rstrip("\n") + "\n\n</think>\n\n"  # Some templates always open a think block.
     return opening, placeholder, closing
 
 

@@ -1,0 +1,110 @@
+"""What `scoring.py` scores, and the models that score it."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from llmv_envs.math.generated import generated_problems
+from llmv_envs.math.problems import COLUMNS
+from llmv_rl import RewardModel, Trajectory, Verifier
+from llmv_rl.backends.base import Prompt, Reading
+from llmv_rl.scale import Scale
+from llmv_rl.tables import read_rows
+
+Groups = list[list[Trajectory]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    mode: str
+    criteria: str
+    groups: Groups
+
+    def run(self, backend: Any) -> list[Any]:
+        return RewardModel(Verifier(backend, self.criteria, min_mass=0), self.mode).evaluate(self.groups)
+
+
+class Texts:
+    """Cuts text of a wanted length from a MATH file's solutions or, without one, from generated sums."""
+
+    def __init__(self, tokenizer: Any, path: Any = None) -> None:
+        self._tokenizer, self._rng = tokenizer, random.Random(0)
+        if path:
+            self._pool = [row.values["solution"] for row in read_rows(path, COLUMNS, [("solution",)]) if not row.fault]
+        else:
+            self._pool = [f"{each.problem} It is {each.answer}." for each in generated_problems("train").problems]
+
+    def cut(self, tokens: int) -> str:
+        ids: list[int] = []
+        while len(ids) < tokens:
+            ids += self._tokenizer.encode(self._rng.choice(self._pool) + "\n", add_special_tokens=False)
+        return self._tokenizer.decode(ids[:tokens])
+
+    def groups(self, count: int, size: int, tokens: int) -> Groups:
+        tasks = [self.cut(80) for _ in range(count)]
+        return [[Trajectory(task, self.cut(tokens)) for _ in range(size)] for task in tasks]
+
+
+def episodes(count: int) -> Groups:
+    rng = np.random.default_rng(0)
+    videos = (list(rng.integers(0, 256, (10, 256, 256, 3), dtype=np.uint8)) for _ in range(count))
+    return [[Trajectory("pick up the ketchup and put it in the tray", video)] for video in videos]
+
+
+TEXT_WORKLOADS: dict[str, Callable[[Texts, int], Workload]] = {
+    "tournament": lambda texts, groups: Workload("tournament", "math", texts.groups(groups, 8, 300)),
+    "tournament_16": lambda texts, groups: Workload("tournament", "math", texts.groups(groups, 16, 512)),
+    "outcome": lambda texts, groups: Workload("outcome", "math", texts.groups(8 * groups, 8, 300)),
+}
+
+
+class Recorder:
+    """Passes prompts to a backend and keeps them with their readings, for a peer to repeat."""
+
+    def __init__(self, backend: Any, record: list[tuple[Prompt, Reading]] | None = None) -> None:
+        self._backend = backend
+        self.record = [] if record is None else record
+        if hasattr(backend, "session"):
+            self.session = lambda: Recorder(backend.session(), self.record)
+
+    def read(self, prompts: Sequence[Prompt], scale: Scale) -> list[Reading]:
+        readings = self._backend.read(prompts, scale)
+        self.record += zip(prompts, readings, strict=True)
+        return readings
+
+
+def random_qwen3_8b(vocabulary: int, vision: bool, device: str, dtype: torch.dtype) -> Any:
+    """Qwen3-8B's or Qwen3-VL-8B's shapes with random weights, for timing only."""
+    text: dict[str, Any] = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "head_dim": 128}
+    text |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": max(vocabulary, 151_936)}
+    torch.manual_seed(0)
+    with torch.device(device):
+        if not vision:
+            return transformers.AutoModelForCausalLM.from_config(transformers.Qwen3Config(**text), dtype=dtype).eval()
+        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}
+        config = transformers.Qwen3VLConfig(text_config=text, vision_config={"out_hidden_size": 4096})
+        return transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype).eval()
+
+
+def qwen_vl_processor(tokenizer: Any, config: Any) -> Any:
+    """Qwen3-VL's processor around another model's tokenizer. Sets the image tokens' ids in `config`."""
+    marks = {name: f"<|{name}|>" for name in ("vision_start", "vision_end", "image_pad", "video_pad")}
+    tokenizer.add_tokens(list(marks.values()), special_tokens=True)
+    for name, mark in marks.items():
+        setattr(config, f"{name.removesuffix('_pad')}_token_id", tokenizer.convert_tokens_to_ids(mark))
+    template = (
+        "<|im_start|>user\n{% for part in messages[0].content %}"
+        "{{ part.text if part.type == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
+        "{% endfor %}<|im_end|>\n<|im_start|>assistant\n"
+    )
+    return transformers.Qwen3VLProcessor(
+        image_processor=transformers.Qwen2VLImageProcessor(patch_size=16),
+        video_processor=transformers.Qwen3VLVideoProcessor(),
+        tokenizer=tokenizer,
+        chat_template=template,
+    )

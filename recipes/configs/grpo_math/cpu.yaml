@@ -1,0 +1,22 @@
+# Two cores and a quarter of an hour. A verifier this small carries signal only when it sees the correct answer.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+instruction: Answer briefly.
+require_box: false
+format_weight: 0.0
+lora_rank: 16
+learning_rate: 3.0e-4
+max_steps: 20
+group_size: 8
+groups_per_step: 1
+micro_batch_size: 8
+max_new_tokens: 32
+gradient_checkpointing: false
+verifier: HuggingFaceTB/SmolLM2-1.7B-Instruct
+mode: outcome
+criteria: answer
+scale: digits
+use_reference: true
+eval_size: 100
+eval_every: 0
+eval_batch_size: 50
+save_every: 5

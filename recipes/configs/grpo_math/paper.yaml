@@ -1,0 +1,17 @@
+# The paper's MATH experiment, on 80 GB cards. Its verifier, Gemini 2.5 Flash, is replaced by an open model in process.
+model: Qwen/Qwen3-8B
+train_data: DigitalLearningGmbH/MATH-lighteval
+eval_data: HuggingFaceH4/MATH-500
+max_steps: 100
+eval_every: 5
+group_size: 16
+groups_per_step: 64
+learning_rate: 2.0e-5
+max_new_tokens: 512
+lora_rank: 32
+thinking: true
+use_vllm: true
+beta: 0.1
+verifier: Qwen/Qwen3-8B
+aggregation: wins
+eval_batch_size: 32

@@ -1,0 +1,40 @@
+"""The recipe's training and held-out problems, as TRL takes them."""
+
+import random
+from collections.abc import Sequence
+
+from datasets import Dataset
+
+from llmv_envs.math.generated import GENERATED, generated_problems
+from llmv_envs.math.problems import Problem, load_problems
+
+from ..common.settings import say
+from .settings import GrpoSettings
+
+
+def load_data(settings: GrpoSettings) -> tuple[Dataset, Dataset]:
+    train = _load(settings.train_data, "train")
+    held_out = _load(settings.eval_data, "test") if settings.eval_size else []
+    if settings.eval_size < len(held_out):
+        held_out = random.Random(0).sample(held_out, settings.eval_size)  # The same for every seed and arm.
+    tested = {problem.problem for problem in held_out}
+    unseen = [problem for problem in train if problem.problem not in tested]
+    if len(unseen) < settings.groups_per_step <= len(train):
+        say("warning: the evaluation problems are in the training data, so accuracy on them is not held out")
+    elif len(unseen) < len(train):
+        say(f"Left out {len(train) - len(unseen):,} training problems that are also evaluated on.")
+        train = unseen
+    if len(train) < settings.groups_per_step:
+        raise ValueError(f"{settings.train_data} has {len(train)} problems, fewer than --groups-per-step")
+    return _dataset(train, settings.instruction), _dataset(held_out, settings.instruction)
+
+
+def _load(source: str, split: str) -> list[Problem]:
+    loaded = generated_problems(split) if source == GENERATED else load_problems(source, split)
+    say(loaded.describe())
+    return loaded.problems
+
+
+def _dataset(problems: Sequence[Problem], instruction: str) -> Dataset:
+    prompts = [[{"role": "user", "content": f"{each.problem} {instruction}".strip()}] for each in problems]
+    return Dataset.from_dict({"prompt": prompts, "answer": [each.answer for each in problems]})

@@ -1,0 +1,71 @@
+"""What happens around each training step: evaluation, logging, the progress bar and stopping."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import gather_object
+from tqdm.auto import tqdm
+from transformers import TrainerCallback
+
+from ..common.interrupts import StopRequest
+from ..common.settings import is_main_process
+from ..common.tracking import Log
+from .settings import GrpoSettings
+
+_ON_THE_BAR = {"rewards/correct/mean": "correct", "verifier/mean": "verifier", "completions/mean_length": "length"}
+
+
+class Monitor(TrainerCallback):
+    def __init__(
+        self, settings: GrpoSettings, log: Log, stop: StopRequest, evaluate: Callable[[], dict[str, float]]
+    ) -> None:
+        self._settings, self._log, self._stop, self._evaluate = settings, log, stop, evaluate
+        self._evaluation: dict[str, float] = {}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._bar = tqdm(
+            desc="training", total=args.max_steps, initial=state.global_step, disable=not is_main_process()
+        )
+        if state.global_step == 0 and self._settings.eval_size:
+            self._log(0, {"completions": 0, **self._held_out(0)})
+            self._bar.reset()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        step, every = state.global_step, self._settings.eval_every
+        self._bar.update()
+        if self._settings.eval_size and (step == args.max_steps or (every and step % every == 0)):
+            self._evaluation = self._held_out(step)
+        # A resumed trainer would go on with the checkpoint's interval, not the flag's.
+        control.should_save = step % self._settings.save_every == 0 or step == args.max_steps
+        # A signal reaches the ranks at different moments, and they must stop at the same step.
+        if any(gather_object([self._stop.requested])):
+            control.should_save = control.should_training_stop = True
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        if "train_runtime" not in logs:
+            completions = state.global_step * self._settings.completions_per_step
+            self._log(state.global_step, {"completions": completions, **logs, **self._evaluation})
+            self._evaluation = {}
+            self._bar.set_postfix({short: logs[name] for name, short in _ON_THE_BAR.items() if name in logs})
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._bar.close()
+
+    def _held_out(self, step: int) -> dict[str, float]:
+        metrics = self._evaluate()
+        if is_main_process():
+            tqdm.write(f"step {step}: held-out accuracy {metrics['eval/accuracy']:.3f}")
+        return metrics
+
+
+def latest_checkpoint(folder: Path) -> tuple[str | None, int]:
+    """The newest whole checkpoint and its step. The trainer's state is written last, so a torn one lacks it."""
+    whole: list[tuple[str | None, int]] = [(None, 0)]
+    for state in folder.glob("checkpoint-*/trainer_state.json"):
+        try:
+            whole.append((str(state.parent), json.loads(state.read_text(encoding="utf-8"))["global_step"]))
+        except ValueError:
+            continue
+    return max(whole, key=lambda checkpoint: checkpoint[1])

@@ -1,0 +1,78 @@
+"""The policy with its LoRA adapter, and TRL's settings for training it."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
+from trl import GRPOConfig
+
+from llmv_rl.backends.local.loading import load_config
+
+from .settings import SELF, GrpoSettings
+
+
+def resolve_dtype(settings: GrpoSettings) -> str:
+    if settings.dtype != "auto":
+        return settings.dtype
+    # Emulated bfloat16 is far slower than float32.
+    if torch.cuda.is_available():
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+    return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+
+
+def load_policy(settings: GrpoSettings) -> tuple[Any, Any]:
+    load_config(settings.model)
+    if settings.beta and settings.verifier != SELF:
+        load_config(settings.verifier)  # A mistyped name should not wait for the policy's weights.
+    tokenizer = AutoTokenizer.from_pretrained(settings.model, padding_side="left")
+    if not tokenizer.chat_template:
+        raise ValueError(f"{settings.model} has no chat template; use an instruction-tuned model")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model = AutoModelForCausalLM.from_pretrained(settings.model, dtype=resolve_dtype(settings))
+    set_seed(settings.seed)
+    adapter = LoraConfig(r=settings.lora_rank, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    return get_peft_model(model, adapter), tokenizer
+
+
+def stop_token_ids(policy: Any, tokenizer: Any) -> list[int]:
+    configured = policy.generation_config.eos_token_id
+    return sorted({tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])} - {None})
+
+
+def trainer_config(settings: GrpoSettings, folder: Path, reward_weights: Sequence[float]) -> GRPOConfig:
+    on_gpu = torch.cuda.is_available()
+    per_process = settings.completions_per_step // settings.processes
+    micro_batch_size = math.gcd(settings.micro_batch_size, per_process)
+    return GRPOConfig(
+        output_dir=str(folder),
+        seed=settings.seed,
+        use_cpu=not on_gpu,
+        bf16=on_gpu and resolve_dtype(settings) == "bfloat16",
+        max_steps=settings.max_steps,
+        learning_rate=settings.learning_rate,
+        lr_scheduler_type="constant",
+        num_generations=settings.group_size,
+        per_device_train_batch_size=micro_batch_size,
+        gradient_accumulation_steps=per_process // micro_batch_size,
+        gradient_checkpointing=settings.gradient_checkpointing,
+        ddp_find_unused_parameters=False,
+        max_completion_length=settings.max_new_tokens,
+        temperature=settings.temperature,
+        chat_template_kwargs={"enable_thinking": settings.thinking},
+        use_vllm=settings.use_vllm,
+        vllm_gpu_memory_utilization=settings.vllm_memory,
+        vllm_max_model_length=settings.max_new_tokens + 4096,
+        reward_weights=list(reward_weights),
+        beta=0.0,  # TRL's beta is the KL weight; the verifier's is among the reward weights.
+        scale_rewards="none",  # Dividing by the group's deviation would undo the verifier's small weight.
+        mask_truncated_completions=False,
+        logging_steps=1,
+        save_steps=settings.save_every,
+        save_total_limit=2,
+        report_to="none",
+        disable_tqdm=True,
+    )

@@ -1,0 +1,75 @@
+"""The recipe's three rewards: correctness, format and the verifier's."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from llmv_envs.math.grading import has_box, is_correct
+from llmv_rl import RewardModel, Verifier, VerifierReward
+from llmv_rl.chat import completion_steps
+
+from .policy import resolve_dtype, stop_token_ids
+from .settings import SELF, GrpoSettings
+
+
+class CorrectnessReward:
+    def __init__(self, require_box: bool) -> None:
+        self.require_box = require_box
+        self.__name__ = "correct"
+
+    def __call__(self, completions: Sequence[Any], answer: Sequence[str], **_: Any) -> list[float]:
+        texts = map(completion_text, completions)
+        return [float(is_correct(text, gold, self.require_box)) for text, gold in zip(texts, answer, strict=True)]
+
+
+class FormatReward:
+    """1 for a completion that has a boxed answer and stops by itself."""
+
+    def __init__(self, stop_ids: Collection[int]) -> None:
+        self.stop_ids = stop_ids
+        self.__name__ = "format"
+
+    def __call__(self, completions: Sequence[Any], completion_ids: Sequence[Sequence[int]], **_: Any) -> list[float]:
+        return [
+            float(has_box(completion_text(completion)) and ids[-1] in self.stop_ids)
+            for completion, ids in zip(completions, completion_ids, strict=True)
+        ]
+
+
+def completion_text(completion: Any) -> str:
+    return "\n\n".join(completion_steps(completion))
+
+
+def build_rewards(settings: GrpoSettings, policy: Any, tokenizer: Any) -> dict[Callable[..., list[float]], float]:
+    """Each reward function with its weight. With beta at 0 no verifier is loaded."""
+    correct = CorrectnessReward(settings.require_box)
+    rewards: dict[Callable[..., list[float]], float] = {
+        correct: settings.correct_weight,
+        FormatReward(stop_token_ids(policy, tokenizer)): settings.format_weight,
+    }
+    if not settings.beta:
+        return rewards
+    model = RewardModel(
+        _build_verifier(settings, policy, tokenizer),
+        settings.mode,
+        on_error=settings.on_error,
+        schedule=settings.schedule,
+        pivots=settings.pivots,
+        aggregation=settings.aggregation,
+        seed=settings.seed,
+    )
+    verifier_reward = VerifierReward(
+        model,
+        group_size=settings.group_size,
+        reference_column="answer" if settings.use_reference else None,
+        standardize=settings.standardize,
+        correctness=correct,
+        other_rewards=[reward for reward, weight in rewards.items() if weight],
+    )
+    return rewards | {verifier_reward: settings.beta}
+
+
+def _build_verifier(settings: GrpoSettings, policy: Any, tokenizer: Any) -> Verifier:
+    shared: dict[str, Any] = {"scale": settings.scale, "repeats": settings.repeats, "min_mass": settings.min_mass}
+    if settings.verifier == SELF:
+        return Verifier.from_model(policy, tokenizer, settings.criteria, **shared)
+    return Verifier.from_pretrained(settings.verifier, settings.criteria, dtype=resolve_dtype(settings), **shared)

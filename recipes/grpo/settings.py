@@ -1,0 +1,97 @@
+"""The flags of `grpo_math.py`."""
+
+import os
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Literal
+
+from llmv_rl.criteria import load_criteria
+
+from ..common.settings import setting
+
+SELF = "self"
+# Changing these does not change what has been learnt so far, so a run may resume with other values.
+MAY_CHANGE = ("max_steps", "eval_every", "save_every", "eval_batch_size", "wandb", "on_error")
+
+
+@dataclass
+class GrpoSettings:
+    """GRPO on maths problems, with reward = correct + format + beta * verifier."""
+
+    preset: Literal["smoke", "cpu", "gpu", "paper"] = setting("cpu", "defaults for the other flags")
+    seed: int = setting(0, "seeds the adapter, the data order and sampling", 0)
+    output_dir: str | None = setting(None, "the run folder; the same command resumes it")
+
+    train_data: str = setting("generated", "a JSONL, JSON, CSV or Parquet file, a Hub id, or 'generated'")
+    eval_data: str = setting("generated", "the held-out problems, likewise")
+    instruction: str = setting("Write your final answer in \\boxed{}.", "follows each problem")
+    require_box: bool = setting(True, "an answer outside \\boxed{} is wrong")
+
+    model: str = setting("Qwen/Qwen3-8B", "the policy: a Hub id or a folder")
+    dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", "auto is bfloat16 where the hardware has it")
+    thinking: bool = setting(True, "let a thinking policy think")
+    lora_rank: int = setting(32, "the adapter's rank", 1)
+    learning_rate: float = setting(2e-5, "constant over the run", 0)
+    max_steps: int = setting(100, "optimiser steps", 1)
+    group_size: int = setting(16, "completions a problem", 2)
+    groups_per_step: int = setting(64, "problems a step, over all processes", 1)
+    micro_batch_size: int = setting(4, "completions in one backward pass", 1)
+    max_new_tokens: int = setting(512, "a completion is cut off here", 1)
+    temperature: float = setting(1.0, "of sampling in training; evaluation is greedy", 0.01)
+    gradient_checkpointing: bool = setting(True, "trade time for memory")
+    use_vllm: bool = setting(False, "generate with a vLLM engine beside each process")
+    vllm_memory: float = setting(0.35, "the share of each GPU that vLLM takes", 0.01)
+
+    correct_weight: float = setting(1.0, "reward for a right answer", 0)
+    format_weight: float = setting(0.1, "reward for a \\boxed answer and a clean stop", 0)
+    beta: float = setting(0.1, "the verifier's weight; 0 is the sparse baseline", 0)
+
+    verifier: str = setting(SELF, "a Hub id, a folder, or 'self' for the policy's frozen base weights")
+    mode: Literal["tournament", "outcome"] = setting("tournament", "compare completions, or score each alone")
+    criteria: str = setting("math", "a built-in name or a Markdown file")
+    scale: Literal["letters", "digits", "yes_no"] = setting("letters", "the score tokens")
+    repeats: int = setting(1, "K; odd repeats swap a pair's slots", 1)
+    schedule: Literal["pivot", "round_robin"] = setting("pivot", "who meets whom")
+    pivots: int = setting(2, "k, of the pivot tournament", 1)
+    aggregation: Literal["least_squares", "wins"] = setting("least_squares", "wins is the paper's w/c")
+    use_reference: bool = setting(False, "show the verifier the correct answer")
+    standardize: bool = setting(True, "standardise the verifier's reward within each group")
+    min_mass: float = setting(1e-3, "a score with less probability on the scale is unreadable", 0)
+    on_error: Literal["raise", "skip"] = setting(
+        "raise", "stop with a checkpoint, or give the group no verifier reward"
+    )
+
+    eval_size: int = setting(500, "held-out problems to use; 0 for none", 0)
+    eval_every: int = setting(10, "steps between evaluations; 0 for only before and after", 0)
+    eval_batch_size: int = setting(64, "problems generated at once", 1)
+    save_every: int = setting(10, "steps between checkpoints", 1)
+    wandb: bool = setting(False, "also log to Weights & Biases")
+
+    def __post_init__(self) -> None:
+        if not (self.correct_weight or self.format_weight or self.beta):
+            raise ValueError("--correct-weight, --format-weight and --beta are all 0, so there is no reward")
+        if self.completions_per_step % self.processes:
+            raise ValueError(
+                f"{self.completions_per_step} completions a step do not split over {self.processes} processes"
+            )
+        if self.seed >= 2**32:
+            raise ValueError("--seed must be under 2**32")
+        if self.min_mass > 1:
+            raise ValueError("--min-mass must be at most 1")
+        load_criteria(self.criteria)
+        if self.use_vllm and self.beta and self.verifier == SELF:
+            raise ValueError(
+                "--verifier self cannot go with --use-vllm, whose weight sync merges the adapter into the base "
+                "weights and rounds them; name a verifier model"
+            )
+        for wanted, module in ((self.use_vllm, "vllm"), (self.wandb, "wandb")):
+            if wanted and find_spec(module) is None:
+                raise ValueError(f'{module} is not installed; run pip install ".[{module}]" in the llmv-rl checkout')
+
+    @property
+    def completions_per_step(self) -> int:
+        return self.group_size * self.groups_per_step
+
+    @property
+    def processes(self) -> int:
+        return int(os.environ.get("WORLD_SIZE", 1))

@@ -1,0 +1,100 @@
+"""GRPO on maths problems with verifier rewards: `accelerate launch recipes/grpo_math.py [--preset P]`."""
+
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from llmv_rl import VerifierError
+from llmv_rl.errors import needs_extra
+
+with needs_extra("grpo"):
+    from transformers import PrinterCallback
+    from trl import GRPOTrainer
+
+    from llmv_recipes.common.interrupts import EXIT_STATUS, StopRequest
+    from llmv_recipes.common.run_folder import RunFolder
+    from llmv_recipes.common.settings import fail, one_line_errors, parse_settings, say
+    from llmv_recipes.common.tracking import open_log
+    from llmv_recipes.grpo.data import load_data
+    from llmv_recipes.grpo.evaluation import evaluate
+    from llmv_recipes.grpo.monitor import Monitor, latest_checkpoint
+    from llmv_recipes.grpo.policy import load_policy, trainer_config
+    from llmv_recipes.grpo.rewards import build_rewards
+    from llmv_recipes.grpo.settings import MAY_CHANGE, GrpoSettings
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    started = time.perf_counter()
+    settings = parse_settings(GrpoSettings, "grpo_math", argv)
+
+    # Everything that can be checked without a model is checked first.
+    with one_line_errors():
+        run = RunFolder("grpo_math", settings, MAY_CHANGE)
+        checkpoint, step = latest_checkpoint(run.path)
+        train_problems, eval_problems = load_data(settings)
+        if step >= settings.max_steps and (summary := run.summary()):
+            say(f"This run has already finished {step} steps; raise --max-steps to go on.")
+            return report(summary, run)
+        policy, tokenizer = load_policy(settings)
+        rewards = build_rewards(settings, policy, tokenizer)
+        run.start(step)
+
+    trainer = GRPOTrainer(
+        model=policy,
+        processing_class=tokenizer,
+        reward_funcs=list(rewards),
+        args=trainer_config(settings, run.path, list(rewards.values())),
+        train_dataset=train_problems,
+    )
+    trainer.remove_callback(PrinterCallback)
+
+    say(f"Resuming {run.path} from step {step}." if checkpoint else f"Writing to {run.path}.")
+    with open_log(run, settings.wandb) as log, StopRequest() as stop:
+        trainer.add_callback(Monitor(settings, log, stop, lambda: evaluate(trainer, eval_problems, settings)))
+        try:
+            if step < settings.max_steps:
+                trainer.train(resume_from_checkpoint=checkpoint)
+            else:  # Killed between the last checkpoint and the summary.
+                policy.load_adapter(checkpoint, "default")
+        except VerifierError as error:
+            # Rewards come before a step's first backward pass, so the weights are those of the last whole step.
+            if trainer.state.global_step > latest_checkpoint(run.path)[1]:
+                trainer._save_checkpoint(trainer.model, None)
+            fail(f"the verifier failed after step {trainer.state.global_step}: {error}. The run can be resumed.")
+
+    step = max(step, trainer.state.global_step)
+    if step < settings.max_steps:
+        say(f"Stopped with a checkpoint at step {step}. The same command resumes the run.")
+        sys.exit(EXIT_STATUS)
+
+    trainer.save_model(str(run.path / "adapter"))
+    accuracies = [row["eval/accuracy"] for row in run.metrics() if "eval/accuracy" in row] or [None]
+    summary = {
+        "steps": step,
+        "completions": step * settings.completions_per_step,
+        "eval_problems": len(eval_problems),
+        "accuracy_before": accuracies[0],
+        "accuracy_after": accuracies[-1],
+        "seconds": time.perf_counter() - started,
+    }
+    run.finish(summary)
+    report(summary, run)
+    trainer.accelerator.end_training()
+
+
+def report(summary: dict[str, Any], run: RunFolder) -> None:
+    if summary["accuracy_after"] is not None:
+        say(
+            f"Held-out accuracy on {summary['eval_problems']} problems: "
+            f"{summary['accuracy_before']:.3f} before, {summary['accuracy_after']:.3f} after {summary['steps']} steps."
+        )
+    say(f"The metrics and the adapter are in {run.path}.")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except KeyboardInterrupt:
+        say("Interrupted. The same command resumes the run from its last checkpoint.")
+        sys.exit(EXIT_STATUS)

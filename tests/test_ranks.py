@@ -1,0 +1,90 @@
+"""Two real processes. Run as a script, this file is one of them."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from llmv_rl import Verifier, VerifierReward
+from support.launch import ENVIRONMENT, launcher
+from support.scripted import ScriptedBackend
+
+PROMPTS = [f"What is {number} + 1?" for number in (6, 13, 18) for _ in range(4)]
+COMPLETIONS = [f"It is {number}." for number in (7, 8, 7, 60, 14, 1, 2, 3, 19, 20, 21, 22)]
+
+
+def rewards_of(folder, share):
+    verifier = Verifier.from_pretrained(folder, min_mass=0, device="cpu")
+    reward = VerifierReward(verifier, standardize=True)
+    return reward(PROMPTS[share], COMPLETIONS[share], trainer_state=None), reward.metrics
+
+
+def outcome(call):
+    try:
+        return call()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def one_rank(folder):
+    import torch.distributed
+
+    torch.distributed.init_process_group("gloo")
+    rank = torch.distributed.get_rank()
+    share = slice(6 * rank, 6 * rank + 6)
+    report = dict(zip(("rewards", "metrics"), rewards_of(folder, share), strict=True))
+
+    backend = ScriptedBackend()
+    reward = VerifierReward(Verifier(backend, "answer"), "outcome", group_size=4)
+    qualities = [f"q={index / 20}" for index in range(12)]
+    reward(PROMPTS[share], qualities[share])
+    report["prompts_read"] = len(backend.prompts)
+    report["uneven"] = reward(PROMPTS[: 12 * rank], qualities[: 12 * rank])
+    report["bad_input"] = outcome(lambda: reward(["p"], [None if rank else "q=1"]))
+    qualities[5] = "q=nan"
+    report["unreadable"] = outcome(lambda: reward(PROMPTS[share], qualities[share]))
+    reward.model.on_error = "skip"
+    report["skipped"] = reward(PROMPTS[share], qualities[share])
+    if rank == 0:
+        report["alone"] = VerifierReward(reward.model, gather=False)(["p"], ["q=1"], trainer_state=None)
+    Path(folder, f"rank{rank}.json").write_text(json.dumps(report))
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    from support.tiny_models import saved, tiny_text_model
+
+    folder = saved(tmp_path_factory.mktemp("ranks"), *tiny_text_model())
+    subprocess.run([*launcher(2), __file__, folder], env=ENVIRONMENT, check=True, timeout=300)
+    return folder, [json.loads(Path(folder, f"rank{rank}.json").read_text()) for rank in (0, 1)]
+
+
+@pytest.mark.filterwarnings("ignore:only .* is on the scale")
+def test_two_processes_give_the_rewards_of_one(run):
+    folder, (first, second) = run
+    rewards, metrics = rewards_of(folder, slice(None))
+    assert first["rewards"] + second["rewards"] == pytest.approx(rewards, abs=1e-3)
+    assert len(set(rewards)) == 11
+    assert first["metrics"].keys() == second["metrics"].keys() == metrics.keys()
+    assert first["metrics"]["verifier/computed_tokens"] == metrics["verifier/computed_tokens"]
+
+
+def test_the_ranks_share_the_work(run):
+    first, second = run[1]
+    assert (first["prompts_read"], second["prompts_read"]) == (8, 4)
+    assert (first["uneven"], second["uneven"]) == ([], pytest.approx([index / 20 for index in range(12)]))
+    assert first["alone"] == [1.0]
+
+
+def test_a_failure_on_one_rank_reaches_both(run):
+    first, second = run[1]
+    for report in (first, second):
+        assert report["unreadable"].startswith("VerifierError") and "must be a string" in report["bad_input"]
+    assert first["skipped"] + second["skipped"] == pytest.approx([0, 0.05, 0.1, 0.15, 0, 0, 0, 0, 0.4, 0.45, 0.5, 0.55])
+
+
+if __name__ == "__main__":
+    one_rank(sys.argv[1])
