@@ -16,9 +16,9 @@ def write_video(
     path: Path, steps: Sequence[int], frames: Sequence[np.ndarray], progress: np.ndarray | None, title: str, fps: float
 ) -> None:
     """`frames` and `progress` have one entry for each of `steps`."""
-    figure = Figure(figsize=(SIDE / DPI, SIDE / DPI), dpi=DPI, layout="constrained")
+    figure = Figure(figsize=(SIDE / DPI, SIDE / DPI), dpi=DPI)
     canvas = FigureCanvasAgg(figure)
-    axes = figure.subplots()
+    axes = figure.add_axes((0.16, 0.13, 0.78, 0.79))
     axes.set(xlim=(0, steps[-1]), ylim=(0, 1), xlabel="environment step", ylabel="verifier's progress")
     axes.set_title(title, fontsize=10)
     if progress is None:
@@ -26,8 +26,6 @@ def write_video(
     else:
         axes.plot(steps, progress, clip_on=False)
     now = axes.axvline(0, color="gray")
-    canvas.draw()
-    figure.set_layout_engine("none")
 
     pictures = []
     for step, frame in zip(steps, frames, strict=True):
