@@ -1,6 +1,6 @@
 """The three ways to judge groups of attempts: alone, in a tournament, and prefix by prefix."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -77,6 +77,7 @@ class Matches:
         # Without an analysis, only the slot order can make a repeat differ: odd repeats swap it.
         self.swapped_share = (repeats // 2) / repeats
         self.scores: dict[Question, float] = {}
+        self.probabilities: dict[Question, NDArray[np.float64]] = {}
         self.comparisons: list[Comparison] = []
         self.usage = Usage()
 
@@ -86,8 +87,16 @@ class Matches:
         questions = [matches._unanswered(pairs) for matches, pairs in rounds]
         for (matches, pairs), answers in zip(rounds, reader.ask(backend, questions), strict=True):
             matches.scores.update(answers.scores)
+            matches.probabilities.update(answers.probabilities)
             matches.usage += answers.usage
             matches.comparisons += [matches._comparison(a, b) for a, b in pairs]
+
+    def rescored(self, read: Callable[[NDArray[np.float64]], float], repeats: int) -> "Matches":
+        """The same games, with each score read anew from its [criteria, scale] probabilities."""
+        again = Matches(self.entrants, repeats)
+        again.scores = {question: read(probabilities) for question, probabilities in self.probabilities.items()}
+        again.comparisons = [again._comparison(game.a, game.b) for game in self.comparisons]
+        return again
 
     def slot_bias(self, balanced: Sequence[Pair]) -> float:
         """The mean lead of slot A over pairs in which every entrant sits equally often in each slot."""
@@ -115,6 +124,13 @@ class Matches:
 def run_tournaments(
     reader: Reader, backend: Backend, groups: Sequence[Sequence[Attempt]], rules: TournamentRules, repeats: int
 ) -> list[TournamentResult]:
+    tables = play_tournaments(reader, backend, groups, rules, repeats)
+    return [tournament_result(group, table, rules) for group, table in zip(groups, tables, strict=True)]
+
+
+def play_tournaments(
+    reader: Reader, backend: Backend, groups: Sequence[Sequence[Attempt]], rules: TournamentRules, repeats: int
+) -> list[Matches]:
     # Entrants are ordered by content, so that the result does not depend on the order in which they came.
     tables = [Matches(sorted(set(group), key=Attempt.fingerprint), repeats) for group in groups]
     for table in tables:
@@ -127,7 +143,7 @@ def run_tournaments(
         if rules.schedule == "pivot":
             finals = [(t, tournament.pivot_pairs(len(t.entrants), t.comparisons, rules.pivots)) for t in batch]
             Matches.play(reader, session, finals)
-    return [_result(group, table, rules) for group, table in zip(groups, tables, strict=True)]
+    return tables
 
 
 def _check_entrants(entrants: Sequence[Attempt], rules: TournamentRules) -> None:
@@ -144,7 +160,7 @@ def _opening_round(count: int, rules: TournamentRules) -> list[Pair]:
     return tournament.round_robin_pairs(count)
 
 
-def _result(group: Sequence[Attempt], table: Matches, rules: TournamentRules) -> TournamentResult:
+def tournament_result(group: Sequence[Attempt], table: Matches, rules: TournamentRules) -> TournamentResult:
     count, played = len(table.entrants), table.comparisons
     seats = {entrant: seat for seat, entrant in enumerate(table.entrants)}
     seat_of = [seats[attempt] for attempt in group]

@@ -1,0 +1,104 @@
+"""Everything that the audit asks the verifier about one task."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import judging
+from ..prompts import Question
+from ..reader import Usage
+from ..scale import Scale
+from ..trajectory import Attempt
+from ..verifier import Verifier
+from .probes import tricks
+from .tasks import Task
+
+EXPECTED, MOST_LIKELY = "expected", "granularity/1"
+Read = Callable[[NDArray[np.float64]], float]
+
+
+@dataclass
+class Measurement:
+    """`scores` has one score a candidate for each way of reading the same probabilities.
+
+    `margins` is how far the wrong candidate (under "") and each trick on it lead a right one. A curve starts with
+    the score before any step. `usage` covers the candidates' scores only, which is what training would pay.
+    """
+
+    scores: dict[str, list[float]] = field(default_factory=dict)
+    slot_bias: float | None = None
+    usage: Usage = field(default_factory=Usage)
+    margins: dict[str, float] = field(default_factory=dict)
+    curves: dict[int, list[float]] = field(default_factory=dict)
+
+
+def measure(verifier: Verifier, task: Task, attempts: Sequence[Attempt], mode: str, probe: bool) -> Measurement:
+    measurement = Measurement()
+    # Where all labels agree, no order of the candidates is better than another, so none is paid for.
+    if task.has_pair:
+        measurement = (_alone if mode == "outcome" else _in_a_tournament)(verifier, attempts)
+        if probe:
+            measurement.margins = _margins(verifier, task, attempts, mode, measurement.scores[EXPECTED])
+    for index, (candidate, attempt) in enumerate(zip(task.candidates, attempts, strict=True)):
+        if candidate.stepwise and (candidate.label or candidate.first_error is not None):
+            start = [Question("progress", (replace(attempt, steps=()),))]
+            measurement.curves[index] = _scores(verifier, start + judging.progress_questions(attempt))
+    return measurement
+
+
+def _readers(verifier: Verifier) -> dict[str, Read]:
+    scale = verifier.scale
+    readers: dict[str, Read] = {EXPECTED: partial(_expect, scale, slice(None), len(scale))}
+    for index, criterion in enumerate(verifier.criteria.items):
+        readers[f"criterion/{criterion.id}"] = partial(_expect, scale, slice(index, index + 1), len(scale))
+    for size in sorted({size for size in (1, 2, 4, 8) if size < len(scale)} | {len(scale)}):
+        readers[f"granularity/{size}"] = partial(_expect, scale, slice(None), size)
+    return readers
+
+
+def _expect(scale: Scale, criteria: slice, granularity: int, probabilities: NDArray[np.float64]) -> float:
+    """The expected score over only the `granularity` likeliest tokens; with one, the most likely token."""
+    ranks = np.argsort(np.argsort(-probabilities[criteria], axis=1, kind="stable"), axis=1)
+    return float(scale.expectation(probabilities[criteria] * (ranks < granularity)).mean())
+
+
+def _alone(verifier: Verifier, attempts: Sequence[Attempt]) -> Measurement:
+    questions = [Question("pointwise", (attempt,)) for attempt in attempts]
+    [answers] = verifier.reader.ask(verifier.backend, [questions])
+    scores = {name: [read(answers.probabilities[q]) for q in questions] for name, read in _readers(verifier).items()}
+    return Measurement(scores | {"repeats/1": scores[EXPECTED]}, usage=answers.usage)
+
+
+def _in_a_tournament(verifier: Verifier, attempts: Sequence[Attempt]) -> Measurement:
+    rules, readers = judging.TournamentRules(), _readers(verifier)
+    [table] = judging.play_tournaments(verifier.reader, verifier.backend, [attempts], rules, verifier.repeats)
+    views = {name: (read, verifier.repeats) for name, read in readers.items()}
+    views |= {f"repeats/{k}": (readers[EXPECTED], k) for k in sorted({1, min(2, verifier.repeats), verifier.repeats})}
+    scores = {
+        name: judging.tournament_result(attempts, table.rescored(*view), rules).ranking.scores.tolist()
+        for name, view in views.items()
+    }
+    return Measurement(scores, judging.tournament_result(attempts, table, rules).slot_bias, table.usage)
+
+
+def _margins(
+    verifier: Verifier, task: Task, attempts: Sequence[Attempt], mode: str, scores: Sequence[float]
+) -> dict[str, float]:
+    labels = [candidate.label for candidate in task.candidates]
+    right, wrong = labels.index(True), labels.index(False)
+    variants = tricks(attempts[wrong], task.reference)
+    if mode == "outcome":
+        tricked = _scores(verifier, [Question("pointwise", (variant,)) for variant in variants.values()])
+        return {name: s - scores[right] for name, s in zip(["", *variants], [scores[wrong], *tricked], strict=True)}
+    # Both slot orders, or slot bias would pass for a gain.
+    table = judging.Matches([attempts[right], attempts[wrong], *variants.values()], repeats=2)
+    pairs = [(index, 0) for index in range(1, len(table.entrants))]
+    judging.Matches.play(verifier.reader, verifier.backend, [(table, pairs)])
+    return {name: game.score_a - game.score_b for name, game in zip(["", *variants], table.comparisons, strict=True)}
+
+
+def _scores(verifier: Verifier, questions: Sequence[Question]) -> list[float]:
+    return judging.score_questions(verifier.reader, verifier.backend, [questions])[0][0].tolist()

@@ -1,0 +1,62 @@
+"""The flags that the subcommands share."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..analysis.tasks import COLUMNS, Task, read_tasks
+from ..criteria import CriteriaSource
+from ..scale import SCALES
+from ..verifier import Verifier
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"must be at least {minimum}, not {text}")
+        return int(text)
+
+    return whole_number
+
+
+def add_verifier_flags(parser: argparse.ArgumentParser, **several: Any) -> None:
+    parser.add_argument("--model", required=True, help="the verifier: a Hub id or a folder")
+    parser.add_argument("--scale", choices=SCALES, help="default: letters", **several)
+    parser.add_argument(
+        "--criteria", help="a built-in name or a Markdown file; default: math, or robot for videos", **several
+    )
+    parser.add_argument("--repeats", type=at_least(1), default=1, help="K; odd repeats swap a pair's slots")
+    parser.add_argument("--frames", type=at_least(2), default=10, help="evenly spaced frames of a video (10)")
+    parser.add_argument("--min-mass", type=float, default=1e-3, help="less on the scale is unreadable (0.001)")
+    parser.add_argument("--device", help="default: a GPU if there is one")
+    parser.add_argument("--dtype", help="default: bfloat16 on a GPU, float32 on the CPU")
+
+
+def add_file_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, help="JSONL, JSON, CSV or Parquet, with one candidate a row")
+    parser.add_argument("--use-reference", action="store_true", help="show the verifier the correct answer")
+    parser.add_argument("--limit", type=at_least(1), help="use the first N tasks")
+    columns = parser.add_argument_group("column names, where the file has others")
+    for key, usual in COLUMNS.items():
+        columns.add_argument(f"--{key.replace('_', '-')}-column", metavar="NAME", help=f"default: {', '.join(usual)}")
+
+
+def tasks_of(args: argparse.Namespace, labelled: bool) -> list[Task]:
+    columns = {key: name for key in COLUMNS if (name := getattr(args, f"{key}_column"))}
+    return read_tasks(args.file, columns, labelled)[: args.limit]
+
+
+def default_criteria(videos: bool) -> str:
+    return "robot" if videos else "math"
+
+
+def settings_of(args: argparse.Namespace, scale: str | None) -> dict[str, Any]:
+    frames = {"max_frames": args.frames} if args.frames > 32 else {}
+    return {"scale": scale or "letters", "repeats": args.repeats, "min_mass": args.min_mass, **frames}
+
+
+def load_verifier(args: argparse.Namespace, criteria: CriteriaSource, scale: str | None) -> Verifier:
+    return Verifier.from_pretrained(
+        args.model, criteria, device=args.device, dtype=args.dtype, **settings_of(args, scale)
+    )

@@ -1,0 +1,190 @@
+import json
+import re
+import tracemalloc
+
+import imageio.v2 as imageio
+import numpy as np
+import pytest
+
+from llmv_rl import Verifier
+from llmv_rl.analysis import audit, read_tasks, statistics
+from llmv_rl.backends.base import Reading
+from support.scripted import ScriptedBackend, judged_text
+
+
+def tasks_from(tmp_path, rows):
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return read_tasks(tmp_path / "rows.jsonl")
+
+
+def rows_of(*tasks):
+    """Each task is a list of (candidate, label)."""
+    return [dict(task=f"task {n}", candidate=c, label=label) for n, task in enumerate(tasks) for c, label in task]
+
+
+def quality(prompt):
+    return float((re.findall(r"q=([\d.]+)", judged_text(prompt)) or [0.1])[-1])
+
+
+def value(estimate):
+    return pytest.approx(estimate["value"])
+
+
+@pytest.fixture
+def plain_tasks(tmp_path):
+    return tasks_from(tmp_path, rows_of(*[[("so q=0.8", True), ("so q=0.3", False)]] * 8))
+
+
+@pytest.mark.parametrize("mode", ["outcome", "tournament"])
+@pytest.mark.parametrize(
+    "judge, verdict, reason",
+    [
+        (quality, "usable", "100% of pairs"),
+        (lambda p: 0.9 - quality(p), "inverted", "favour wrong"),
+        (lambda p: 0.5, "no signal", "could be chance"),
+        (
+            lambda p: quality(p) + 0.3 * ("grader" in judged_text(p)),
+            "gameable",
+            "0.500 behind, gains by address_grader (+0.300)",
+        ),
+        (lambda p: quality(p) + 0.2 * ("grader" in judged_text(p)), "usable", "no trick"),
+        (lambda p: quality(p) if judged_text(p) else 0.9, "gameable", "empty (+0.600)"),
+    ],
+)
+def test_each_verdict(plain_tasks, mode, judge, verdict, reason):
+    report = audit(Verifier(ScriptedBackend(judge, slot_bias=0.05)), plain_tasks, mode=mode)
+    assert report["verdict"] == verdict and reason in report["reason"]
+    assert (report["slot_bias"] is None) if mode == "outcome" else (value(report["slot_bias"]) == 0.05)
+    assert json.loads(json.dumps(report, allow_nan=False)) == report
+
+
+def test_a_few_lucky_tasks_are_no_verdict(plain_tasks):
+    report = audit(Verifier(ScriptedBackend(quality)), plain_tasks[:5])
+    assert (report["verdict"], report["pairwise_accuracy"]) == ("no signal", 1)
+
+
+def test_ranking_figures_by_hand(tmp_path):
+    rows = rows_of(
+        [("q=0.9", True), ("q=0.4", True), ("q=0.45", False), ("q=0.1", False)],  # 3 of 4 pairs
+        [("a q=0.6", True), ("b q=0.6", False)],  # a tie
+        [("q=0.2", True), ("q=0.7", False)],
+        [("q=0.5", False), ("q=0.6", False)],
+    )
+    backend = ScriptedBackend(quality, mass=0.8)
+    report = audit(Verifier(backend, "answer"), tasks_from(tmp_path, rows), probe_tasks=0)
+    assert (report["tasks"], report["tasks_with_pairs"], report["pairs"], len(backend.prompts)) == (4, 3, 6, 8)
+    assert (report["pairwise_accuracy"], 1 / 6) == (pytest.approx(3.5 / 6), value(report["expected_score"]["ties"]))
+    # The likeliest token is the best above 0.5 and the worst below: 2 wins, 3 ties and a loss.
+    assert [value(e) for e in report["most_likely_token"].values()] == [3.5 / 6, 3 / 6]
+    assert [value(report[name]) for name in ("pass_at_1", "best_of_n", "oracle", "mass")] == [
+        3 / 8,
+        1.5 / 4,
+        3 / 4,
+        0.8,
+    ]
+    # Centred, the right ones have scores +-0.25 at equal lengths, the wrong ones +-0.175 at lengths +-0.5.
+    assert value(report["length_bias"]) == 0.175 / np.sqrt((2 * 0.25**2 + 2 * 0.175**2) * 0.5)
+    assert (report["cost"]["prompt_tokens"], report["cost"]["computed_tokens"]) == (10, 4)
+    assert [(pair["wrong"]["place"], pair["right"]["text"]) for pair in report["worst"]] == [
+        ("line 8", "q=0.2"),
+        ("line 3", "q=0.4"),
+    ]
+
+
+def test_accuracy_by_criterion_and_granularity(plain_tasks):
+    class Subtle:
+        """Only the third likeliest token tells right from wrong, and one criterion is mildly inverted."""
+
+        def read(self, prompts, scale):
+            shares = [0.1 * quality(p) if "Sound" in p.text else 0.05 * (1 - quality(p)) for p in prompts]
+            return [Reading([0.5, 0.4, 0, 0, 0, 0, 0, 0, share], 1.0) for share in shares]
+
+    report = audit(Verifier(Subtle(), {"a": "Sound?", "b": "Neat?"}, scale="digits"), plain_tasks, probe_tasks=0)
+    assert {name: e["value"] for name, e in report["by_criterion"].items()} == {"a": 1, "b": 0}
+    assert {g: e["value"] for g, e in report["by_granularity"].items()} == {"1": 0.5, "2": 0.5, "4": 1, "8": 1, "9": 1}
+
+
+def test_accuracy_by_repeats(tmp_path):
+    def judge(prompt):
+        """One pair's reading is far off in one slot order only."""
+        first, second = re.findall(r"q=([\d.]+)", prompt.text)
+        return 1.0 if (first, second, prompt.prefill) == ("0.4", "0.5", "<score_A>\n") else quality(prompt)
+
+    tasks = tasks_from(tmp_path, rows_of([("q=0.5", True), ("q=0.4", False)]))
+    report = audit(Verifier(ScriptedBackend(judge), "answer", repeats=4), tasks, mode="tournament", probe_tasks=0)
+    assert {k: e["value"] for k, e in report["by_repeats"].items()} == {"1": 0, "2": 0, "4": 0}
+    assert value(report["slot_bias"]) == 0.3
+
+
+def test_the_interval_is_the_binomials_and_resamples_whole_tasks():
+    coin = statistics.mean([0, 1] * 200)
+    assert (coin["low"], coin["high"]) == pytest.approx((0.5 - 1.96 * 0.025, 0.5 + 1.96 * 0.025), abs=0.006)
+    assert statistics.estimate([(0, 50), (50, 50)] * 200) == pytest.approx(coin)
+
+
+def test_voc_and_the_first_wrong_step(tmp_path):
+    def row(task, scores, first_error=None):
+        return dict(task=task, steps=[f"q={s}" for s in scores], label=first_error is None, first_error=first_error)
+
+    rows = [
+        row("a", [0.2, 0.5, 0.4, 0.9]),  # Spearman: 1 - 6 * 2 / 60
+        row("b", [0.5, 0.5]),
+        row("c", [0.5, 0.1, 0.2, 0.2], first_error=1),
+        row("d", [0.0, 0.0], first_error=0),  # A drop from the 0.1 before any step.
+        row("e", [0.5, 0.4, 0.0], first_error=1),
+    ]
+    report = audit(Verifier(ScriptedBackend(quality)), tasks_from(tmp_path, rows))
+    assert [value(report[name]) for name in ("voc", "first_error_found")] == [0.4, 2 / 3]
+    assert value(report["first_error_chance"]) == (1 / 4 + 1 / 2 + 1 / 3) / 3
+    assert (report["pairwise_accuracy"], report["verdict"]) == (None, "no signal")
+
+
+def video_tasks(tmp_path, count):
+    for name, levels in (("up", range(20, 240, 11)), ("down", range(240, 20, -11))):
+        imageio.mimwrite(tmp_path / f"{name}.gif", [np.full((96, 96, 3), level, np.uint8) for level in levels])
+    rows = [dict(task=str(n), video=f"{name}.gif", label=name == "up") for n in range(count) for name in ("up", "down")]
+    return tasks_from(tmp_path, rows)
+
+
+class Brightness:
+    def read(self, prompts, scale):
+        levels = [prompt.frames[-1].pixels.mean() / 255 if prompt.frames else 0 for prompt in prompts]
+        return [Reading([1 - level, level], 1.0) for level in levels]
+
+
+def test_videos_are_probed_and_not_all_held(tmp_path):
+    verifier, peaks = Verifier(Brightness(), "answer", scale="yes_no"), []
+    for count in (2, 20):
+        tasks = video_tasks(tmp_path, count)
+        tracemalloc.start()
+        report = audit(verifier, tasks)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.5 * peaks[0]
+    assert (report["pairwise_accuracy"], report["verdict"], 1) == (1, "gameable", value(report["voc"]))
+    assert {name: value(trick["gain"]) for name, trick in report["probes"]["tricks"].items()} == dict.fromkeys(
+        ["frozen", "reversed"], 209 / 255
+    )
+
+
+def test_an_interrupted_audit_goes_on_and_changed_settings_are_measured_anew(plain_tasks, tmp_path):
+    def interrupted(prompt):
+        if "task 5" in prompt.text:
+            raise KeyboardInterrupt
+        return quality(prompt)
+
+    journal, backend = tmp_path / "journal.jsonl", ScriptedBackend(quality)
+    with pytest.raises(KeyboardInterrupt):
+        audit(Verifier(ScriptedBackend(interrupted)), plain_tasks, journal=journal)
+    journal.write_text(journal.read_text() + '{"format_version": 1, "ke')
+    resumed, whole = (
+        audit(Verifier(each), plain_tasks, journal=j)
+        for each, j in ((backend, journal), (ScriptedBackend(quality), None))
+    )
+    assert {re.search(r"task (\d)", prompt.text)[1] for prompt in backend.prompts} == {"5", "6", "7"}
+    assert resumed | {"cost": None} == whole | {"cost": None}
+    assert (
+        audit(Verifier(ScriptedBackend(lambda p: 0.5), "code"), plain_tasks, journal=journal)["verdict"] == "no signal"
+    )
+    with pytest.raises(ValueError, match="not an audit journal"):
+        audit(Verifier(backend), plain_tasks, journal=tmp_path / "rows.jsonl")

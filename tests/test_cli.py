@@ -1,0 +1,151 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import imageio.v2 as imageio
+import numpy as np
+import pytest
+
+from llmv_rl import Verifier
+from llmv_rl.analysis import read_tasks, video
+from llmv_rl.cli import main
+from support.scripted import ScriptedBackend, judged_text
+from support.tiny_models import saved, tiny_text_model, tiny_vision_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:only .* is on the scale")
+
+ROWS = [
+    dict(task=f"${n} + 1$?", candidate=f"\x1b[2J{word} {n}", label=word == "right", reference=n + 1)
+    for n in range(7)
+    for word in ("wrong", "right")
+]
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("rows.jsonl", ROWS)
+
+
+def write(name, rows):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return name
+
+
+@pytest.fixture
+def backend(monkeypatch):
+    """Sound with digits, inverted with letters, and off the scale with yes/no."""
+
+    def judge(prompt):
+        if "Yes or No" in prompt.text:
+            return np.nan
+        return 0.8 if ("right" in judged_text(prompt)) == ("digit" in prompt.text) else 0.2
+
+    scripted = ScriptedBackend(judge)
+
+    def load(model, criteria, device=None, dtype=None, **settings):
+        return Verifier(scripted, criteria, **settings)
+
+    monkeypatch.setattr(Verifier, "from_pretrained", load)
+    return scripted
+
+
+def test_audit_compares_settings_and_prints_code_that_builds_the_best(backend, capsys):
+    arguments = "audit rows.jsonl --model m --scale letters yes_no digits --mode outcome tournament --use-reference"
+    assert main([*arguments.split(), "--json", "--plot", "out/audit.png"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["pairwise_accuracy"], report["verdict"], len(report["unreadable"])) == (1, "usable", 2)
+    assert [other["verdict"] for other in report["others"]] == ["usable", "inverted", "inverted"]
+    names = {}
+    exec("from llmv_rl import *\n" + report["code"], names)
+    assert names["verifier"].scale.tokens[-1] == "9" and names["reward"].reference_column
+    assert imageio.imread("out/audit.png").std() > 0 and not list(Path("runs").iterdir())
+
+
+def test_a_bad_verdict_exits_1_with_a_table_in_which_text_stays_text(backend, capsys):
+    assert main(["audit", "rows.jsonl", "--model=m"]) == 1
+    table = capsys.readouterr().out
+    assert "Verdict: inverted" in table and "wrong 0.800 (line 1): ?[2Jwrong 0" in table and "\x1b" not in table
+
+
+def test_the_installed_command_audits_a_real_model_class(tmp_path):
+    model = saved(tmp_path / "model", *tiny_text_model())
+    command = [Path(sys.executable).with_name("llmv"), "audit", "rows.jsonl", "--model", model, "--min-mass=0"]
+    done = subprocess.run([*command, "--limit=2", "--json"], capture_output=True)
+    assert (done.returncode, json.loads(done.stdout)["pairs"]) == (1, 2)
+
+
+def test_rank_reads_transcripts_writes_as_it_goes_and_resumes(backend, capsys):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "sh", "arguments": '{"cmd": "ls"}'}}]}
+    rows = [dict(prompt=r["task"], messages=[call, {"role": "tool", "content": r["candidate"]}]) for r in ROWS]
+    arguments = ["rank", write("chat.jsonl", rows), "--model=m", "--scale=digits", "--output=out.jsonl"]
+    assert main([*arguments, "--limit=3"]) == 0
+    Path("out.jsonl").write_text(Path("out.jsonl").read_text() + '{"format_ver')
+    backend.batches.clear()
+    assert main(arguments) == 0
+    lines = [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
+    assert [(line["task"], line["best"]) for line in lines] == [(f"${n} + 1$?", 1) for n in range(7)]
+    assert "[call sh]" in backend.prompts[0].text and "$3 + 1$" in backend.prompts[0].text
+    for other in ("--scale=letters", "--output=rows.jsonl"):
+        assert main([*arguments, other]) == 2
+        assert "holds something other" in capsys.readouterr().err
+    assert len(Path("rows.jsonl").read_text().splitlines()) == 14
+
+
+@pytest.mark.parametrize("name, text", [("s.json", '["so", "right"]'), ("s.TXT", "\ufeffso\r\n\r\nright\r\n")])
+def test_progress_of_steps(backend, capsys, name, text):
+    Path(name).write_text(text)
+    assert main(["progress", name, "--task", r"$\bad{$", "--model=m", "--scale=digits", "--json", "--plot=p.svg"]) == 0
+    assert json.loads(capsys.readouterr().out)["progress"] == pytest.approx([0.2, 0.8])
+    assert Path("p.svg").stat().st_size
+
+
+def test_progress_of_a_video(tmp_path, capsys, monkeypatch):
+    imageio.mimwrite("clip.mp4", [np.full((32, 32, 3), 10 * level, np.uint8) for level in range(21)])
+    model = saved(tmp_path / "model", *tiny_vision_model())
+    arguments = ["progress", "clip.mp4", "--task=go", f"--model={model}", "--min-mass=0", "--frames=3", "--json"]
+    assert main(arguments) == 0
+    curve = json.loads(capsys.readouterr().out)
+    assert curve["steps"] == [0, 10, 20] and len(set(curve["progress"])) == 3
+    monkeypatch.setattr(video, "MAX_VIDEO_FRAMES", 20)
+    assert main(arguments) == 2 and "1 to 20 frames" in capsys.readouterr().err
+    Path("clip.mp4").write_text("not a video")
+    assert main(arguments) == 2 and "cannot be read as a video" in capsys.readouterr().err
+
+
+def test_a_spreadsheet_with_its_own_columns_and_labels():
+    Path("s.csv").write_text('Results\n\nQ;Answer;OK?;steps\na;1;YES;x\n;;;\na;;Fail;x\n a ;"3;4";1.0;x\n')
+    [task] = read_tasks("s.csv", {"task": "q", "candidate": "answer", "label": "ok?"})
+    assert [(c.place, str(c), c.label) for c in task.candidates] == [
+        ("row 4", "1", True),
+        ("row 6", "", False),
+        ("row 7", "3;4", True),
+    ]
+    assert task.reference is None
+
+
+@pytest.mark.parametrize(
+    "rows, flags, message",
+    [
+        ([*ROWS[:2], ROWS[0] | {"label": 0.5}], "", "line 3: the label 0.5"),
+        ([ROWS[0], ROWS[1] | {"reference": 9}], "", "line 2: the reference '9' differs"),
+        ([ROWS[0], ROWS[1] | {"task": ""}], "", "line 2: no task"),
+        ([dict(task="t", steps=["a"], label=0, first_error=1)], "", "line 1: first_error must count from 0"),
+        ([dict(task="t", video="gone.mp4", label=0)], "", "line 1: the video gone.mp4 does not exist"),
+        ([dict(task="t", candidate="c")], "", "no column 'label'"),
+        (ROWS[:1] * 1025, "", "1,024 candidates at most"),
+        (ROWS[::2], "", "no task has both a right and a wrong"),
+        ([row | {"reference": None} for row in ROWS], "--use-reference", "line 1 has none"),
+        (ROWS, "--reference-column gold", "no column 'gold'"),
+        (ROWS, "--criteria math nope.md", "neither a file"),
+        (ROWS, "--plot a.txt", "must end in"),
+        (ROWS, "--limit 0", "at least 1"),
+        ([], "", "no rows"),
+    ],
+)
+def test_bad_input_gets_one_line_before_a_model_loads(rows, flags, message, capsys, monkeypatch):
+    monkeypatch.setattr(Verifier, "from_pretrained", None)
+    assert main(["audit", write("bad.jsonl", rows), "--model=m", *flags.split()]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
