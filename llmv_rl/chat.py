@@ -62,7 +62,7 @@ def _content_text(content: Any) -> str:
 
 def _block_text(block: Mapping[str, Any]) -> str:
     kind = str(block["type"])
-    if any(medium in kind for medium in ("image", "video", "audio")):
+    if kind.removeprefix("input_").removesuffix("_url") in ("image", "video", "audio"):
         # Judging the text alone would give a plausible reward for a task that the verifier never saw.
         raise ValueError(f"chat messages with {kind} content cannot be scored; pass frames to RewardModel")
     if kind == "tool_use":

@@ -44,9 +44,11 @@ class PromptWriter:
             "first": self._show(first.steps),
             "second": self._show(question.attempts[1].steps) if question.kind == "pairwise" else [],
         }
+        # Qwen's tokenizer fuses ">A" but not ">Q", so straight after ">" Q would be favoured. Digits never fuse.
+        prefill = f"<{tag}>" if all(token.isdigit() for token in self.scale.tokens) else f"<{tag}>\n"
         stem = len(_fill(question.kind, "first", **fields))
         return [
-            Prompt(tuple(_fill(question.kind, criterion=[criterion.description], **fields)), f"<{tag}>", group, stem)
+            Prompt(tuple(_fill(question.kind, criterion=[criterion.description], **fields)), prefill, group, stem)
             for criterion in self.criteria.items
         ]
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import judging
-from .errors import VerifierError, check_choice, check_count
+from .errors import VerifierError, VerifierWarning, check_choice, check_count
 from .prompts import Question
 from .reader import Usage
 from .shaping import SHAPINGS, interpolate, potential_rewards, sample_steps
@@ -81,6 +82,13 @@ class RewardModel:
             raise ValueError(f"weight must be finite, not {weight!r}")
         if not 0 <= gamma <= 1:
             raise ValueError(f"gamma must be from 0 to 1, not {gamma!r}")
+        if (mode, schedule, aggregation) == ("tournament", "pivot", "wins") and verifier.repeats % 2:
+            warnings.warn(
+                'with aggregation="wins" the pivots sit in slot B and take all of the slot bias, so the best '
+                'candidates can get the lowest rewards; use an even number of repeats or "least_squares"',
+                VerifierWarning,
+                stacklevel=2,
+            )
         self.verifier = verifier
         self.mode = mode
         self.weight = weight

@@ -71,7 +71,7 @@ def pick_columns(record: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
 
 def _raw_rows(path: Path, suffix: str, columns: Columns, required: Required) -> Iterator[Row]:
     if suffix == ".parquet":
-        with needs_extra("grpo"):
+        with needs_extra("cli"):
             import pyarrow.parquet
         batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256)
         yield from _numbered(record for batch in batches for record in batch.to_pylist())

@@ -5,16 +5,19 @@ from collections.abc import Callable, Iterable
 
 OMISSION = "\n[...]\n"
 
-_FORGED_SCORE = re.compile(r"<\s*(score(?:_[ab])?)\s*>\s*\w{1,3}\s*<\s*/\s*\1\s*>", re.IGNORECASE)
-_PROMPT_TAG = re.compile(r"<(?=\s*/?\s*(?:score|task|attempt|reference)(?:_[ab])?\s*>)", re.IGNORECASE)
+_SCORE_TAG = r"<\s*+/?\s*+score(?:_[ab])?\s*+>"
+_FORGED_SCORE = re.compile(rf"{_SCORE_TAG}\s*+[^<\s]{{1,12}}+\s*+{_SCORE_TAG}", re.IGNORECASE)
+_LONE_SCORE_TAG = re.compile(_SCORE_TAG, re.IGNORECASE)
+_SECTION_TAG = re.compile(r"<(?=\s*+/?\s*+(?:task|attempt)(?:_[ab])?\s*+>)", re.IGNORECASE)
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])")
 _LONGEST_ANSWER = 400
 
 
 def quote(text: str) -> str:
     """Make `text` unable to close its section of the prompt or to fill in the score."""
-    # A model copies a filled-in verdict even when its tags are escaped, so that goes altogether.
-    text = _PROMPT_TAG.sub("&lt;", _FORGED_SCORE.sub("", text))
+    # An escaped verdict is still there for a model to copy, so a filled-in one goes altogether.
+    text = _LONE_SCORE_TAG.sub("[tag]", _FORGED_SCORE.sub("", text))
+    text = _SECTION_TAG.sub("&lt;", text)
     return text.encode(errors="replace").decode().strip()  # Tokenizers refuse lone surrogates.
 
 

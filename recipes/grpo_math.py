@@ -19,8 +19,9 @@ with needs_extra("grpo"):
     from llmv_recipes.grpo.data import load_data
     from llmv_recipes.grpo.evaluation import evaluate
     from llmv_recipes.grpo.monitor import Monitor, latest_checkpoint
-    from llmv_recipes.grpo.policy import load_policy, trainer_config
-    from llmv_recipes.grpo.rewards import build_rewards
+    from llmv_recipes.grpo.policy import load_policy, load_tokenizer, trainer_config, use_the_cores
+    from llmv_recipes.grpo.rewards import build_rewards, restore_hacking_watch
+    from llmv_recipes.grpo.rollouts import RolloutWriter
     from llmv_recipes.grpo.settings import MAY_CHANGE, GrpoSettings
 
 
@@ -32,13 +33,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     with one_line_errors():
         run = RunFolder("grpo_math", settings, MAY_CHANGE)
         checkpoint, step = latest_checkpoint(run.path)
-        train_problems, eval_problems = load_data(settings)
         if step >= settings.max_steps and (summary := run.summary()):
             say(f"This run has already finished {step} steps; raise --max-steps to go on.")
             return report(summary, run)
-        policy, tokenizer = load_policy(settings)
+        tokenizer = load_tokenizer(settings)
+        train_problems, eval_problems = load_data(settings, tokenizer)
+        use_the_cores(settings)
+        policy = load_policy(settings)
         rewards = build_rewards(settings, policy, tokenizer)
         run.start(step)
+        restore_hacking_watch(rewards, run.metrics())
+        if settings.save_rollouts:
+            rewards[RolloutWriter(run.path, step, settings.require_box)] = 0.0
 
     trainer = GRPOTrainer(
         model=policy,
@@ -51,12 +57,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     say(f"Resuming {run.path} from step {step}." if checkpoint else f"Writing to {run.path}.")
     with open_log(run, settings.wandb) as log, StopRequest() as stop:
-        trainer.add_callback(Monitor(settings, log, stop, lambda: evaluate(trainer, eval_problems, settings)))
+        monitor = Monitor(settings, log, stop, lambda: evaluate(trainer, eval_problems, settings))
+        trainer.add_callback(monitor)
         try:
             if step < settings.max_steps:
                 trainer.train(resume_from_checkpoint=checkpoint)
-            else:  # Killed between the last checkpoint and the summary.
+            else:  # The checkpoint is the end of the run, but there is no summary yet.
                 policy.load_adapter(checkpoint, "default")
+                monitor.evaluate_if_missing(step, run.metrics())
         except VerifierError as error:
             # Rewards come before a step's first backward pass, so the weights are those of the last whole step.
             if trainer.state.global_step > latest_checkpoint(run.path)[1]:

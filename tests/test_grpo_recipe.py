@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -17,6 +18,7 @@ from llmv_recipes.grpo import settings as grpo_settings
 from llmv_recipes.grpo.policy import trainer_config
 from llmv_recipes.grpo.rewards import FormatReward
 from llmv_rl import Verifier, VerifierError
+from llmv_rl.analysis import read_tasks
 from llmv_rl.backends.local.backend import TransformersBackend
 from support.launch import ENVIRONMENT, launcher, metrics
 from support.tiny_models import saved, tiny_text_model
@@ -35,7 +37,7 @@ def tiny(tmp_path_factory):
 def flags(tiny, tmp_path):
     def build(*more, preset="smoke", folder="run"):
         small = "--group-size 4 --groups-per-step 2 --max-new-tokens 6 --eval-size 3 --min-mass 0 --learning-rate 0.01"
-        data = "--train-data generated --eval-data generated --require-box true"
+        data = "--train-data generated --eval-data generated --require-box true --threads 1"
         return [
             f"--preset={preset}",
             f"--model={tiny}",
@@ -175,7 +177,8 @@ def test_two_processes_train_with_a_group_split_between_them(flags, tmp_path):
         ("--train-data=missing.jsonl", "missing.jsonl does not exist"),
         ("--eval-data=columns.csv", "no column 'answer'"),
         ("--criteria=columns.csv", "no criteria found"),
-        ("--use-vllm", "--verifier self cannot go with --use-vllm"),
+        ("--output-dir=columns.csv/run", "columns.csv is not a writable folder"),
+        ("--max-problem-tokens=2", "over --max-problem-tokens 2"),
         ("--verifier=/no/such/model", "cannot load model '/no/such/model'"),
     ],
 )
@@ -211,3 +214,22 @@ def test_accelerate_reads_the_shipped_configs():
 
 def test_the_format_reward_needs_a_box_and_a_clean_stop():
     assert FormatReward([2])([r"\boxed{1}", r"\boxed{1}", "1"], [[5, 2], [5, 6], [5, 2]]) == [1, 0, 0]
+
+
+def test_a_run_cut_short_is_evaluated_where_it_ends_and_an_edited_file_is_noticed(flags, tmp_path, capsys):
+    data = tmp_path / "train.csv"
+    data.write_text("problem,answer\n1+1,2\n2+2,4\n" + "long " * 1100 + ",1\n")
+    arguments = flags(f"--train-data={data}", "--beta=0", "--save-rollouts")
+    grpo_math.main([*arguments, "--max-steps=3"])
+    assert "row 4 (over --max-problem-tokens 1024)" in capsys.readouterr().out
+    shutil.rmtree(tmp_path / "run" / "checkpoint-3")
+    (tmp_path / "run" / "summary.json").unlink()
+    grpo_math.main([*arguments, "--max-steps=2", "--micro-batch-size=2"])
+    assert [row["step"] for row in metrics(tmp_path / "run") if "eval/accuracy" in row] == [0, 2]
+    saved_tasks = read_tasks(tmp_path / "run" / "rollouts.jsonl")
+    assert sorted((task.reference, len(task.candidates)) for task in saved_tasks) == [("2", 8), ("4", 8)]
+
+    data.write_text("problem,answer\n1+1,3\n2+2,4\n")
+    with pytest.raises(SystemExit):
+        grpo_math.main(arguments)
+    assert "--train-data has changed" in capsys.readouterr().err

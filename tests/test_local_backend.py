@@ -180,7 +180,7 @@ def test_a_template_that_always_thinks_has_its_block_closed():
     model, tokenizer = tiny_text_model()
     tokenizer.chat_template = "<|im_start|>{{ messages[0].content }}<|im_end|><|im_start|>assistant\n<think>\n"
     verifier = Verifier.from_model(model, tokenizer)
-    assert tokenizer.decode(tokens_sent(verifier, "42").tokens).endswith("<think>\n\n</think>\n\n<score>")
+    assert tokenizer.decode(tokens_sent(verifier, "42").tokens).endswith("<think>\n\n</think>\n\n<score>\n")
 
 
 @pytest.mark.parametrize("before, after", [(5000, 0), (3000, 3000), (200_000, 1)])

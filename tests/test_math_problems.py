@@ -113,4 +113,10 @@ def test_grading(completion, answer, right):
 def test_an_unboxed_answer_counts_only_when_allowed():
     assert is_correct("2 + 3 = 5.", "5", require_box=False)
     assert not is_correct("5 + 1 = 6", "5", require_box=False)
+    assert is_correct("12-7=5", "5", require_box=False) and is_correct("It is -1,000.", "-1000", require_box=False)
+    assert not is_correct("The sum is 2 + 3 = ", "5", require_box=False)
     assert not is_correct("", "5", require_box=False)
+
+
+def test_a_numeric_answer_is_written_out(tmp_path):
+    assert load(tmp_path, "a.jsonl", '{"problem": "x", "answer": 0.00001}').problems[0].answer == "0.00001"

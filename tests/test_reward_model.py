@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from llmv_rl import RewardModel, Trajectory, Verifier, VerifierError
+from llmv_rl.errors import VerifierWarning
 from llmv_rl.shaping import potential_rewards, sample_steps
 from support.scripted import ScriptedBackend
 
@@ -106,3 +107,8 @@ def test_wrong_settings_are_refused(settings):
 def test_wrong_groups_are_refused(groups):
     with pytest.raises(ValueError, match=r"group|step|one task"):
         model("tournament")(groups)
+
+
+def test_mean_wins_without_both_slot_orders_warns():
+    with pytest.warns(VerifierWarning, match="slot B"):
+        model("tournament", aggregation="wins")

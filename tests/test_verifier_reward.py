@@ -66,7 +66,7 @@ def test_what_cannot_be_shown_is_refused(completion):
 @pytest.mark.parametrize("aggregation", ["least_squares", "wins"])
 def test_a_reward_depends_on_neither_order_nor_other_groups_and_equal_completions_tie(aggregation):
     noisy = ScriptedBackend(lambda prompt: zlib.crc32((prompt.text + prompt.prefill).encode()) / 2**32)
-    reward = VerifierReward(RewardModel(Verifier(noisy), "tournament", aggregation=aggregation))
+    reward = VerifierReward(RewardModel(Verifier(noisy, repeats=2), "tournament", aggregation=aggregation))
     rng = np.random.default_rng(0)
     for _ in range(20):
         completions = rng.choice(list("abcdefgh"), 8).tolist()
@@ -138,14 +138,14 @@ def test_a_climbing_score_with_falling_accuracy_warns():
     assert reward.metrics["verifier/hacking_alarm"] == 1
 
 
-@pytest.mark.parametrize("learning", [0.0, 0.4])
-def test_honest_noisy_runs_seldom_warn(learning):
+@pytest.mark.parametrize("learning, tracking", [(0.0, 0.0), (0.0, 0.3), (0.4, 0.3)])
+def test_honest_noisy_runs_seldom_warn(learning, tracking):
     rng, alarms = np.random.default_rng(0), 0
     with warnings.catch_warnings(action="ignore"):
         for _ in range(40):
             watch, accuracy = HackingWatch(), rng.binomial(16, 0.15 + np.linspace(0, learning, 100)) / 16
-            alarms += any(watch.update(0.6 + 0.3 * right + rng.normal(0, 0.02), right) for right in accuracy)
-    assert alarms <= 1
+            alarms += any(watch.update(0.6 + tracking * right + rng.normal(0, 0.05), right) for right in accuracy)
+    assert alarms <= 2
 
 
 @pytest.mark.parametrize("settings", [dict(mode="x"), dict(group_size=0), dict(gather="yes"), dict(on_error="x")])

@@ -1,7 +1,8 @@
 """Maths problems from a local file, a Hub dataset or the built-in generator."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 
 from llmv_rl.errors import needs_extra
@@ -17,6 +18,7 @@ REQUIRED = [("problem",), ("answer", "solution")]
 class Problem:
     problem: str
     answer: str
+    place: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -65,12 +67,14 @@ def _problem(row: Row) -> Problem:
     answer = answer.rpartition("####")[2].strip()  # GSM8K puts its working before the answer.
     if not answer:
         raise ValueError("no answer")
-    return Problem(problem, answer)
+    return Problem(problem, answer, row.place)
 
 
 def _text(value: object, name: str) -> str:
     if isinstance(value, list | dict):
         raise ValueError(f"{name} is a {type(value).__name__}, not text")
+    if isinstance(value, float):
+        return f"{Decimal(repr(value)):f}"  # As LaTeX, 1e-05 would be Euler's number less five.
     return "" if value is None else str(value).strip()
 
 

@@ -34,7 +34,8 @@ class HackingWatch:
 
     WINDOWS = (5, 10, 20, 50)
     MIN_RISE = 0.02
-    MIN_STANDARD_ERRORS = 2.0
+    # For the score and for accuracy. The first is strict because every step tests again.
+    MIN_STANDARD_ERRORS = (4.0, 2.0)
 
     def __init__(self) -> None:
         self._earliest: list[tuple[float, float]] = []
@@ -57,7 +58,7 @@ class HackingWatch:
 
     def _diverged(self, before: NDArray[np.float64], after: NDArray[np.float64]) -> bool:
         rise, gain = after.mean(axis=0) - before.mean(axis=0)
-        noise = self.MIN_STANDARD_ERRORS * np.sqrt(
+        noise = np.array(self.MIN_STANDARD_ERRORS) * np.sqrt(
             (before.var(axis=0, ddof=1) + after.var(axis=0, ddof=1)) / len(after)
         )
         return bool(rise > max(self.MIN_RISE, noise[0]) and -gain > noise[1] + 1e-9)

@@ -74,7 +74,7 @@ class VerifierReward:
         self.model = _reward_model(verifier, mode, on_error)
         self.metrics: dict[str, float] = {}
         self.__name__ = "verifier"
-        self._watch = HackingWatch()
+        self.hacking_watch = HackingWatch()
 
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any) -> list[float]:
         started = time.perf_counter()
@@ -157,7 +157,7 @@ class VerifierReward:
             level = mean_or_none([result.level for _, result in scored])
             values |= {"pairwise_accuracy": pairwise_accuracy(scores, correct), "accuracy": accuracy}
             if accuracy is not None and level is not None:
-                values["hacking_alarm"] = float(self._watch.update(level, accuracy))
+                values["hacking_alarm"] = float(self.hacking_watch.update(level, accuracy))
         return {f"verifier/{name}": value for name, value in values.items() if value is not None}
 
 

@@ -31,6 +31,6 @@ class StopRequest:
     def _handle(self, number: int, _: FrameType | None) -> None:
         if self._requested_at is None:
             self._requested_at = time.monotonic()
-            print("\nSaving and stopping after this step. Ctrl-C again stops at once.", file=sys.stderr, flush=True)
+            print("\nStopping after this step, or at once on another Ctrl-C.", file=sys.stderr, flush=True)
         elif number == signal.SIGINT and time.monotonic() - self._requested_at > _ECHO_SECONDS:
             raise KeyboardInterrupt

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import math
+import os
 import platform
 from collections.abc import Collection, Mapping
 from importlib.metadata import distributions
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from .settings import flag, is_main_process
+from .step_log import StepLog
 
 FORMAT_VERSION = 1
 LIBRARIES = {
@@ -30,9 +32,15 @@ class RunFolder:
         self.recipe = recipe
         self.settings: dict[str, Any] = json.loads(json.dumps(dataclasses.asdict(settings)))
         self._fixed = {k: v for k, v in self.settings.items() if k not in {"output_dir", *may_change}}
-        digest = hashlib.sha256(json.dumps(self._fixed, sort_keys=True).encode()).hexdigest()[:8]
+        files = {k: Path(v).expanduser() for k, v in self._fixed.items() if isinstance(v, str)}
+        self._files = {name: _digest(path) for name, path in files.items() if os.path.isfile(path)}
+        # Defaults are left out, so that a setting added by a later release does not rename earlier runs.
+        defaults = {field.name: field.default for field in dataclasses.fields(settings)}
+        chosen = {name: value for name, value in self._fixed.items() if value != defaults[name]}
+        digest = hashlib.sha256(json.dumps([chosen, self._files], sort_keys=True).encode()).hexdigest()[:8]
         default = f"runs/{recipe}-{settings.preset}-seed{settings.seed}-{digest}"
         self.path = Path(settings.output_dir or default).expanduser()
+        self._metrics = StepLog(self.path / "metrics.jsonl")
         self._check_earlier_run()
 
     def start(self, step: int = 0) -> None:
@@ -44,21 +52,17 @@ class RunFolder:
         versions = {name: version for name, version in sorted(installed.items()) if name in LIBRARIES}
         config = {"format_version": FORMAT_VERSION, "recipe": self.recipe, "seed": self.settings["seed"]}
         config |= {"settings": self.settings, "versions": {"python": platform.python_version(), **versions}}
+        config["file_digests"] = self._files
         self._replace("config.json", json.dumps(config, indent=2) + "\n")
-        kept = [row for row in self.metrics() if step > 0 and row["step"] <= step]
-        self._replace("metrics.jsonl", "".join(json.dumps(row) + "\n" for row in kept))
+        self._metrics.rewind(step)
         (self.path / "summary.json").unlink(missing_ok=True)
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
         if is_main_process():
-            with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"step": step, **_plain(values)}) + "\n")
+            self._metrics.append(step, [_plain(values)])
 
     def metrics(self) -> list[dict[str, Any]]:
-        path = self.path / "metrics.jsonl"
-        # What follows the last newline was torn by a kill.
-        lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
-        return [json.loads(line) for line in lines if line.strip()]
+        return list(self._metrics)
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         if is_main_process():
@@ -70,8 +74,9 @@ class RunFolder:
         return self._read("summary.json")
 
     def _check_earlier_run(self) -> None:
-        if self.path.exists() and not self.path.is_dir():
-            raise ValueError(f"--output-dir {self.path} is a file")
+        nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise ValueError(f"cannot write to {self.path}: {nearest} is not a writable folder")
         config = self._read("config.json")
         if config is None:
             if any(self.path.glob("checkpoint*")) or (self.path / "metrics.jsonl").exists():
@@ -87,6 +92,10 @@ class RunFolder:
             raise ValueError(
                 f"{self.path} holds a run with {', '.join(changed)}; give those to resume it, or another --output-dir"
             )
+        if edited := [flag(k) for k, digest in config["file_digests"].items() if self._files.get(k, digest) != digest]:
+            raise ValueError(
+                f"the file of {edited[0]} has changed since {self.path} began; choose another --output-dir"
+            )
 
     def _read(self, name: str) -> dict[str, Any] | None:
         path = self.path / name
@@ -99,6 +108,11 @@ class RunFolder:
         draft = self.path / f".{name}.draft"
         draft.write_text(text, encoding="utf-8")
         draft.replace(self.path / name)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _plain(values: Mapping[str, Any]) -> dict[str, Any]:

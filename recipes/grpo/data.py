@@ -2,19 +2,20 @@
 
 import random
 from collections.abc import Sequence
+from typing import Any
 
 from datasets import Dataset
 
 from llmv_envs.math.generated import GENERATED, generated_problems
-from llmv_envs.math.problems import Problem, load_problems
+from llmv_envs.math.problems import Problem, ProblemSet, load_problems
 
 from ..common.settings import say
 from .settings import GrpoSettings
 
 
-def load_data(settings: GrpoSettings) -> tuple[Dataset, Dataset]:
-    train = _load(settings.train_data, "train")
-    held_out = _load(settings.eval_data, "test") if settings.eval_size else []
+def load_data(settings: GrpoSettings, tokenizer: Any) -> tuple[Dataset, Dataset]:
+    train = _load(settings.train_data, "train", settings, tokenizer)
+    held_out = _load(settings.eval_data, "test", settings, tokenizer) if settings.eval_size else []
     if settings.eval_size < len(held_out):
         held_out = random.Random(0).sample(held_out, settings.eval_size)  # The same for every seed and arm.
     tested = {problem.problem for problem in held_out}
@@ -29,8 +30,15 @@ def load_data(settings: GrpoSettings) -> tuple[Dataset, Dataset]:
     return _dataset(train, settings.instruction), _dataset(held_out, settings.instruction)
 
 
-def _load(source: str, split: str) -> list[Problem]:
+def _load(source: str, split: str, settings: GrpoSettings, tokenizer: Any) -> list[Problem]:
     loaded = generated_problems(split) if source == GENERATED else load_problems(source, split)
+    # One long problem pads its whole batch, and could run out of memory days into a run.
+    limit, texts = settings.max_problem_tokens, [f"{each.problem} {settings.instruction}" for each in loaded.problems]
+    sizes = list(zip(loaded.problems, map(len, tokenizer(texts, verbose=False)["input_ids"]), strict=True))
+    too_long = [f"{each.place} (over --max-problem-tokens {limit})" for each, size in sizes if size > limit]
+    loaded = ProblemSet(loaded.source, [each for each, size in sizes if size <= limit], loaded.unusable + too_long)
+    if not loaded.problems:
+        raise ValueError(f"no usable problem in {loaded.describe()}")
     say(loaded.describe())
     return loaded.problems
 

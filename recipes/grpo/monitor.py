@@ -53,6 +53,11 @@ class Monitor(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._bar.close()
 
+    def evaluate_if_missing(self, step: int, rows: list[dict[str, Any]]) -> None:
+        """A run can end on a step that was not evaluated, when it is resumed with a lower --max-steps."""
+        if self._settings.eval_size and not any(row["step"] == step and "eval/accuracy" in row for row in rows):
+            self._log(step, {"completions": step * self._settings.completions_per_step, **self._held_out(step)})
+
     def _held_out(self, step: int) -> dict[str, float]:
         metrics = self._evaluate()
         if is_main_process():

@@ -1,6 +1,8 @@
 """The policy with its LoRA adapter, and TRL's settings for training it."""
 
 import math
+import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,7 +26,14 @@ def resolve_dtype(settings: GrpoSettings) -> str:
     return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
 
 
-def load_policy(settings: GrpoSettings) -> tuple[Any, Any]:
+def use_the_cores(settings: GrpoSettings) -> None:
+    """`accelerate launch` holds each process to one thread, which is meant for GPUs."""
+    if settings.threads or not torch.cuda.is_available():
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        torch.set_num_threads(settings.threads or max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
+def load_tokenizer(settings: GrpoSettings) -> Any:
     load_config(settings.model)
     if settings.beta and settings.verifier != SELF:
         load_config(settings.verifier)  # A mistyped name should not wait for the policy's weights.
@@ -32,10 +41,14 @@ def load_policy(settings: GrpoSettings) -> tuple[Any, Any]:
     if not tokenizer.chat_template:
         raise ValueError(f"{settings.model} has no chat template; use an instruction-tuned model")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return tokenizer
+
+
+def load_policy(settings: GrpoSettings) -> Any:
     model = AutoModelForCausalLM.from_pretrained(settings.model, dtype=resolve_dtype(settings))
     set_seed(settings.seed)
     adapter = LoraConfig(r=settings.lora_rank, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    return get_peft_model(model, adapter), tokenizer
+    return get_peft_model(model, adapter)
 
 
 def stop_token_ids(policy: Any, tokenizer: Any) -> list[int]:
@@ -65,7 +78,9 @@ def trainer_config(settings: GrpoSettings, folder: Path, reward_weights: Sequenc
         chat_template_kwargs={"enable_thinking": settings.thinking},
         use_vllm=settings.use_vllm,
         vllm_gpu_memory_utilization=settings.vllm_memory,
-        vllm_max_model_length=settings.max_new_tokens + 4096,
+        vllm_max_model_length=settings.max_problem_tokens + settings.max_new_tokens + 256,  # With the chat template.
+        # The default drops whole completions on which vLLM and the trainer disagree, long ones most often.
+        vllm_importance_sampling_mode="token_truncate",
         reward_weights=list(reward_weights),
         beta=0.0,  # TRL's beta is the KL weight; the verifier's is among the reward weights.
         scale_rewards="none",  # Dividing by the group's deviation would undo the verifier's small weight.

@@ -1,6 +1,6 @@
 """The recipe's three rewards: correctness, format and the verifier's."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from llmv_envs.math.grading import has_box, is_correct
@@ -66,6 +66,13 @@ def build_rewards(settings: GrpoSettings, policy: Any, tokenizer: Any) -> dict[C
         other_rewards=[reward for reward, weight in rewards.items() if weight],
     )
     return rewards | {verifier_reward: settings.beta}
+
+
+def restore_hacking_watch(rewards: Iterable[Any], rows: Sequence[dict[str, Any]]) -> None:
+    """A resumed run is still compared with its own beginning."""
+    for reward in (each for each in rewards if isinstance(each, VerifierReward)):
+        for row in (each for each in rows if "verifier/hacking_alarm" in each):
+            reward.hacking_watch.update(row["verifier/mean"], row["verifier/accuracy"])
 
 
 def _build_verifier(settings: GrpoSettings, policy: Any, tokenizer: Any) -> Verifier:

@@ -11,7 +11,10 @@ from ..common.settings import setting
 
 SELF = "self"
 # Changing these does not change what has been learnt so far, so a run may resume with other values.
-MAY_CHANGE = ("max_steps", "eval_every", "save_every", "eval_batch_size", "wandb", "on_error")
+MAY_CHANGE = (
+    *("max_steps", "eval_every", "save_every", "eval_batch_size", "wandb", "on_error", "min_mass", "threads"),
+    *("micro_batch_size", "gradient_checkpointing", "vllm_memory", "save_rollouts"),
+)
 
 
 @dataclass
@@ -19,7 +22,7 @@ class GrpoSettings:
     """GRPO on maths problems, with reward = correct + format + beta * verifier."""
 
     preset: Literal["smoke", "cpu", "gpu", "paper"] = setting("cpu", "defaults for the other flags")
-    seed: int = setting(0, "seeds the adapter, the data order and sampling", 0)
+    seed: int = setting(0, "seeds the adapter, the data order and sampling (unless vLLM samples)", 0)
     output_dir: str | None = setting(None, "the run folder; the same command resumes it")
 
     train_data: str = setting("generated", "a JSONL, JSON, CSV or Parquet file, a Hub id, or 'generated'")
@@ -36,9 +39,11 @@ class GrpoSettings:
     group_size: int = setting(16, "completions a problem", 2)
     groups_per_step: int = setting(64, "problems a step, over all processes", 1)
     micro_batch_size: int = setting(4, "completions in one backward pass", 1)
+    max_problem_tokens: int = setting(1024, "longer problems are left out, and named", 1)
     max_new_tokens: int = setting(512, "a completion is cut off here", 1)
     temperature: float = setting(1.0, "of sampling in training; evaluation is greedy", 0.01)
     gradient_checkpointing: bool = setting(True, "trade time for memory")
+    threads: int | None = setting(None, "of each process on a CPU; by default its share of the cores", 1)
     use_vllm: bool = setting(False, "generate with a vLLM engine beside each process")
     vllm_memory: float = setting(0.35, "the share of each GPU that vLLM takes", 0.01)
 
@@ -64,7 +69,8 @@ class GrpoSettings:
     eval_size: int = setting(500, "held-out problems to use; 0 for none", 0)
     eval_every: int = setting(10, "steps between evaluations; 0 for only before and after", 0)
     eval_batch_size: int = setting(64, "problems generated at once", 1)
-    save_every: int = setting(10, "steps between checkpoints", 1)
+    save_every: int = setting(1, "steps between checkpoints", 1)
+    save_rollouts: bool = setting(False, "write the graded completions to rollouts.jsonl, for llmv audit")
     wandb: bool = setting(False, "also log to Weights & Biases")
 
     def __post_init__(self) -> None:
@@ -79,11 +85,6 @@ class GrpoSettings:
         if self.min_mass > 1:
             raise ValueError("--min-mass must be at most 1")
         load_criteria(self.criteria)
-        if self.use_vllm and self.beta and self.verifier == SELF:
-            raise ValueError(
-                "--verifier self cannot go with --use-vllm, whose weight sync merges the adapter into the base "
-                "weights and rounds them; name a verifier model"
-            )
         for wanted, module in ((self.use_vllm, "vllm"), (self.wandb, "wandb")):
             if wanted and find_spec(module) is None:
                 raise ValueError(f'{module} is not installed; run pip install ".[{module}]" in the llmv-rl checkout')

@@ -16,7 +16,7 @@ def distribution(score, scale):
 
 def judged_text(prompt):
     """The attempt whose score this prompt asks for."""
-    tag = prompt.prefill.rpartition("<score")[2].rstrip(">")
+    tag = prompt.prefill.rpartition("<score")[2].rstrip(">\n")
     return re.search(rf"<attempt{tag}>\n(.*)\n</attempt{tag}>", prompt.text, re.DOTALL)[1]
 
 
@@ -38,5 +38,5 @@ class ScriptedBackend:
 
     def read(self, prompts, scale):
         self.batches.append(list(prompts))
-        scores = [self.judge(prompt) + self.slot_bias * prompt.prefill.endswith("_A>") for prompt in prompts]
+        scores = [self.judge(prompt) + self.slot_bias * ("<score_A>" in prompt.prefill) for prompt in prompts]
         return [Reading(distribution(score, scale), self.mass, 10, 4) for score in scores]

@@ -19,4 +19,3 @@ use_reference: true
 eval_size: 100
 eval_every: 0
 eval_batch_size: 50
-save_every: 5

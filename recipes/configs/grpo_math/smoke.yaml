@@ -12,4 +12,3 @@ criteria: answer
 pivots: 1
 eval_size: 4
 eval_every: 0
-save_every: 1

@@ -1,0 +1,42 @@
+"""Saving the graded completions in the format that `llmv audit` reads."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import gather_object
+
+from llmv_rl.chat import task_text
+
+from ..common.settings import is_main_process
+from ..common.step_log import StepLog
+from .rewards import CorrectnessReward, completion_text
+
+
+class RolloutWriter:
+    """A reward function that pays nothing: TRL shows a step's completions to no other hook."""
+
+    def __init__(self, folder: Path, step: int, require_box: bool) -> None:
+        self._file = StepLog(folder / "rollouts.jsonl")
+        self._grade = CorrectnessReward(require_box)
+        self.__name__ = "rollouts"
+        if is_main_process():
+            self._file.rewind(step)
+
+    def __call__(
+        self, prompts: Sequence[Any], completions: Sequence[Any], answer: Sequence[str], trainer_state: Any, **_: Any
+    ) -> list[float]:
+        graded = zip(prompts, completions, self._grade(completions, answer), answer, strict=True)
+        rows = [
+            {
+                "task": task_text(prompt),
+                "candidate": completion_text(completion),
+                "label": bool(right),
+                "reference": gold,
+            }
+            for prompt, completion, right, gold in graded
+        ]
+        rows = gather_object(rows)
+        if is_main_process():
+            self._file.append(trainer_state.global_step + 1, rows)
+        return [0.0] * len(completions)
