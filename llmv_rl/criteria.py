@@ -9,7 +9,7 @@ from pathlib import Path
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "data" / "criteria").glob("*.md"))}
 MAX_FILE_BYTES = 1_000_000
 
-_HEADING = re.compile(r" {0,3}(#{1,3})(?:[ \t]+|(?=[A-Z]))(.*)")
+_HEADING = re.compile(r" {0,3}(#{1,3})(?:\s+|(?=[A-Z]))(.*)")
 _EXPLICIT_ID = re.compile(r"\{#([^{}]+)\}$")
 
 

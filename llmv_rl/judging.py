@@ -26,6 +26,8 @@ class TournamentRules:
     pivots: int = 2
     aggregation: str = "least_squares"
     seed: int = 0
+    # A reward must not depend on the order in which its group came, so entrants are seated by their content.
+    seat_by_content: bool = True
 
     def __post_init__(self) -> None:
         check_choice("schedule", self.schedule, tournament.SCHEDULES)
@@ -131,8 +133,10 @@ def run_tournaments(
 def play_tournaments(
     reader: Reader, backend: Backend, groups: Sequence[Sequence[Attempt]], rules: TournamentRules, repeats: int
 ) -> list[Matches]:
-    # Entrants are ordered by content, so that the result does not depend on the order in which they came.
-    tables = [Matches(sorted(set(group), key=Attempt.fingerprint), repeats) for group in groups]
+    distinct = [list(dict.fromkeys(group)) for group in groups]
+    tables = [
+        Matches(sorted(each, key=Attempt.fingerprint) if rules.seat_by_content else each, repeats) for each in distinct
+    ]
     for table in tables:
         _check_entrants(table.entrants, rules)
     # A session holds its group's prefixes between the rounds, so groups take turns to bound the memory.

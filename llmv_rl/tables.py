@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -23,11 +23,15 @@ Required = Sequence[Sequence[str]]
 
 @dataclass(frozen=True)
 class Row:
-    """`place` names the row in a message. `fault` says why it could not be read."""
+    """`place` names the row in a message. `fault` says why it could not be read.
+
+    `semicolons` marks a CSV file of the kind that spreadsheets write where the decimal mark is a comma.
+    """
 
     place: str
     values: dict[str, Any] = field(default_factory=dict)
     fault: str | None = None
+    semicolons: bool = False
 
 
 def read_rows(path: Path, columns: Columns, required: Required) -> Iterator[Row]:
@@ -46,7 +50,7 @@ def read_rows(path: Path, columns: Columns, required: Required) -> Iterator[Row]
         for row in _raw_rows(path, suffix, columns, required):
             seen.update(dict.fromkeys(row.values))
             if row.fault or not all(_is_blank(value) for value in row.values.values()):
-                yield Row(row.place, pick_columns(row.values, columns), row.fault)
+                yield replace(row, values=pick_columns(row.values, columns))
         if seen and (lack := _lacking(seen, columns, required)):
             raise ValueError(lack)
     except UnicodeDecodeError:
@@ -157,7 +161,7 @@ def _csv_rows(file: TextIO, columns: Columns, required: Required) -> Iterator[Ro
             if any(cell.strip() for cell in cells[len(header) :]):
                 yield Row(f"row {number}", fault=f"{len(cells)} cells under {len(header)} columns; quote the text")
             elif cells != header:
-                yield Row(f"row {number}", dict(zip(header, cells, strict=False)))
+                yield Row(f"row {number}", dict(zip(header, cells, strict=False)), semicolons=separator == ";")
     except csv.Error as error:
         raise ValueError(f"row {number + 1} has a broken quote or is too long ({error})") from None
 

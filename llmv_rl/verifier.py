@@ -126,7 +126,7 @@ class Verifier:
         aggregation: str = "wins",
     ) -> Ranking:
         """Hold a "pivot" or "round_robin" tournament, aggregated by "wins" (w/c) or "least_squares"."""
-        rules = judging.TournamentRules(schedule, pivots, aggregation, seed)
+        rules = judging.TournamentRules(schedule, pivots, aggregation, seed, seat_by_content=False)
         group = _attempts(task, candidates, reference)
         return judging.run_tournaments(self.reader, self.backend, [group], rules, self.repeats)[0].ranking
 

@@ -120,3 +120,19 @@ def test_an_unboxed_answer_counts_only_when_allowed():
 
 def test_a_numeric_answer_is_written_out(tmp_path):
     assert load(tmp_path, "a.jsonl", '{"problem": "x", "answer": 0.00001}').problems[0].answer == "0.00001"
+
+
+def test_numbers_from_a_spreadsheet_are_restored_or_named(tmp_path):
+    good = {
+        "1.5E+03": "1500",
+        "\u22123": "-3",
+        "\uff11\uff12": "12",
+        "2\u00b2": "2\u00b2",
+        "1, 5": "1, 5",
+        "2e-1": "2e-1",
+    }
+    loaded = load(
+        tmp_path, "a.csv", "problem;answer\n" + "".join(f"x;{a}\n" for a in [*good, "12,5", "3.5-", "#DIV/0!"])
+    )
+    assert [each.answer for each in loaded.problems] == list(good.values())
+    assert len(loaded.unusable) == 3 and "12,5 is ambiguous" in loaded.unusable[0]

@@ -77,6 +77,7 @@ def test_built_in_criteria(name, count):
     "text",
     [
         CLEAN,
+        CLEAN.replace("## Ground Truth ", "##\xa0Ground\xa0Truth\xa0"),
         "\ufeff" + CLEAN.replace("\n", "  \r\n"),
         CLEAN.replace("## Criteria", "##  CRITERIA").replace("Ground Truth", "ground-truth"),
         CLEAN.replace("### No", "###No") + "\n\n## Notes\n### Not a criterion\nIgnored.",

@@ -1,5 +1,7 @@
 """Maths problems from a local file, a Hub dataset or the built-in generator."""
 
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -67,14 +69,25 @@ def _problem(row: Row) -> Problem:
     answer = answer.rpartition("####")[2].strip()  # GSM8K puts its working before the answer.
     if not answer:
         raise ValueError("no answer")
-    return Problem(problem, answer, row.place)
+    return Problem(problem, _plain_number(answer, row), row.place)
+
+
+def _plain_number(answer: str, row: Row) -> str:
+    """Undo what a spreadsheet does to a number, since the grader would read it as other maths."""
+    typed = unicodedata.normalize("NFKC", answer).replace("\N{MINUS SIGN}", "-")
+    if re.fullmatch(r"#[A-Z/0]+[!?]?|NaN|n/a", typed, re.IGNORECASE):
+        raise ValueError(f"the answer is {answer}")
+    if (row.semicolons and re.fullmatch(r"-?[\d. ]+,\d+", typed)) or re.fullmatch(r"\d[\d.]*-|\(\d[\d.]*\)", typed):
+        raise ValueError(f"the answer {answer} is ambiguous; write a number like -1.5, and a list like 1, 5")
+    if re.fullmatch(r"-?\d(\.\d+)?E[+-]?\d\d?|-?\d(\.\d+)?e[+-]\d\d", typed):
+        return f"{Decimal(typed):f}"
+    # Only where no superscript or fraction was flattened.
+    return typed if re.fullmatch(r"[-\N{MINUS SIGN}]?[\d.\uff0e]+", answer) else answer
 
 
 def _text(value: object, name: str) -> str:
     if isinstance(value, list | dict):
         raise ValueError(f"{name} is a {type(value).__name__}, not text")
-    if isinstance(value, float):
-        return f"{Decimal(repr(value)):f}"  # As LaTeX, 1e-05 would be Euler's number less five.
     return "" if value is None else str(value).strip()
 
 

@@ -100,7 +100,7 @@ class VerifierReward:
     def _samples(self, batch: Mapping[str, Any]) -> list[_Sample]:
         if isinstance(batch["prompts"], str) or isinstance(batch["completions"], str):
             raise ValueError("prompts and completions must be lists, with one entry a completion")
-        nothing = [None] * len(batch["completions"])
+        nothing: Sequence[Any] = [None] * len(batch["completions"])
         references = _column(batch, self.reference_column) if self.reference_column else nothing
         correct = _column(batch, self.correctness) if self.correctness else nothing
         others = [_column(batch, signal) for signal in self.other_rewards or ()]

@@ -108,7 +108,7 @@ class Trainer:
                 log(position.step, row)
                 bar.update(min(position.step, settings.max_steps) - bar.n)
                 bar.set_postfix(recent_success=np.mean(list(self.agent.ep_success_buffer or [])[-20:]))
-                if position.step - saved >= settings.checkpoint_every:
+                if position.step - saved >= settings.save_every:
                     self._save(log)
                     saved = position.step
 

@@ -135,7 +135,7 @@ def test_a_killed_run_resumes_to_the_same_metrics_and_weights(flags, train, whol
 
 def test_ctrl_c_saves_and_the_run_resumes(train, whole_run, tmp_path, monkeypatch):
     on_read(monkeypatch, 3, lambda: os.kill(os.getpid(), signal.SIGINT))
-    assert train(tmp_path, "--checkpoint-every", "1000") == 130
+    assert train(tmp_path, "--save-every", "1000") == 130
     assert checkpoint(tmp_path).name == "checkpoint-40"
     assert train(tmp_path) == 0
     assert_same_run(tmp_path, whole_run)
@@ -145,7 +145,7 @@ def test_ctrl_c_saves_and_the_run_resumes(train, whole_run, tmp_path, monkeypatc
 def test_a_failed_scoring_stops_with_a_checkpoint_and_is_retried(train, tmp_path, monkeypatch, capsys, max_pending):
     on_read(monkeypatch, 2, break_down)
     with pytest.raises(SystemExit):
-        train(tmp_path, "--max-pending", max_pending, "--checkpoint-every", "1000")
+        train(tmp_path, "--max-pending", max_pending, "--save-every", "1000")
     assert "scoring failed: the scorer is down" in capsys.readouterr().err.splitlines()[-1]
     assert not bonuses(tmp_path).any()
     assert train(tmp_path) == 0

@@ -55,8 +55,8 @@ class TreePass:
         output = torch.empty_like(query, memory_format=torch.contiguous_format)
         for block, rows, mask in self._masked_blocks[window]:
             inputs = (query[block], key.index_select(0, rows), value.index_select(0, rows))
-            heads_first = (tensor.transpose(0, 1)[None] for tensor in inputs)
-            attended = scaled_dot_product_attention(*heads_first, attn_mask=mask, scale=scale, enable_gqa=True)
+            q, k, v = (tensor.transpose(0, 1)[None] for tensor in inputs)
+            attended = scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale, enable_gqa=True)
             output[block] = attended[0].transpose(0, 1)
         return output
 

@@ -1,11 +1,11 @@
 # The stand-in policy in real LIBERO, on two cores. SmolVLM-256M exercises the code and carries no signal.
 device: cpu
-max_steps: 4000
+max_steps: 6000
 episode_steps: 120
 policy: stand-in
 chunk: 10
 verifier: HuggingFaceTB/SmolVLM-256M-Instruct
-frames: 3
+frames: 2
 
 # A smaller, quicker learner than DSRL's, which sees object positions in place of pixels.
 observe: objects
@@ -20,7 +20,7 @@ critic_learning_rate: 0.001
 tau: 0.02
 temperature: 0.1
 
-eval_every: 2000
+eval_every: 3000
 eval_episodes: 20
-checkpoint_every: 500
+save_every: 500
 video_stride: 4

@@ -15,5 +15,5 @@ batch_size: 8
 buffer_size: 100
 eval_every: 40
 eval_episodes: 1
-checkpoint_every: 1
+save_every: 1
 video_stride: 0
