@@ -23,6 +23,7 @@ COLUMNS = {
     "label": ("label", "correct", "is_correct", "success"),
     "reference": ("reference", "answer"),
     "first_error": ("first_error",),
+    "group": ("group",),
 }
 LABELS = {
     **dict.fromkeys(["true", "t", "1", "1.0", "yes", "y", "correct", "right", "pass", "passed", "success"], True),
@@ -86,7 +87,7 @@ def read_tasks(
     names |= {key: [name] for key, name in columns.items()}
     required = [("task",), _CONTENTS, *([("label",)] if labelled else []), *((key,) for key in columns)]
     rows = list(read_rows(path, names, required))
-    tasks: dict[str, Task] = {}
+    tasks: dict[tuple[str, str], Task] = {}
     faults = []
     for row in rows:
         try:
@@ -106,12 +107,12 @@ def require_references(tasks: list[Task]) -> None:
         raise ValueError(f"the reference was asked for, but the task at {lacking.candidates[0].place} has none")
 
 
-def _add(tasks: dict[str, Task], row: Row, candidate: Candidate) -> None:
+def _add(tasks: dict[tuple[str, str], Task], row: Row, candidate: Candidate) -> None:
     text = row.values.get("task")
     if text is None:
         raise ValueError("no task")
     text = (chat.task_text(text) if isinstance(text, list | dict) else str(text)).strip()
-    task = tasks.setdefault(text, Task(text))
+    task = tasks.setdefault((text, str(row.values.get("group"))), Task(text))
     if (reference := row.values.get("reference")) is not None:
         reference = str(
             int(reference) if isinstance(reference, float) and reference.is_integer() else reference

@@ -8,8 +8,10 @@ from tqdm import trange
 
 from llmv_envs.libero import FlowPolicy, LiberoEnv, NoiseSpace
 from llmv_rl import RewardModel, Trajectory
+from llmv_rl.shaping import sample_steps
 from llmv_rl.trainers.gym_wrapper import RecordFrames
 
+from .rollouts import save_rollout
 from .sac import DsrlSAC
 from .settings import Settings
 from .video import write_video
@@ -54,20 +56,28 @@ class Evaluator:
             while not (terminated or truncated):
                 observation, _, terminated, truncated, info = self._env.step(choose_noise(observation))
             outcomes.append((info["is_success"], info["env_steps"]))
-            if index == 0 and self._settings.video_stride:
-                self._film(name, *outcomes[0])
+            self._keep(name, index, *outcomes[-1])
         success, steps = np.mean(outcomes, axis=0)
         return float(success), float(steps)
 
-    def _film(self, name: str, success: bool, length: int) -> None:
-        stride = self._settings.video_stride
-        steps = range(length, 0, -stride)[::-1]
-        frames = self._recorder.take_frames([step - 1 for step in steps])
+    def _keep(self, name: str, index: int, success: bool, length: int) -> None:
+        stride, task = self._settings.video_stride, self._libero.instruction
+        filmed = range(length, 0, -stride)[::-1] if index == 0 and stride else range(0)
+        sampled = (sample_steps(length, self._settings.frames) + 1).tolist() if self._settings.save_rollouts else []
+        if not (wanted := sorted({*filmed, *sampled})):
+            return
+        frames = dict(zip(wanted, self._recorder.take_frames([step - 1 for step in wanted]), strict=True))
+        if sampled:
+            save_rollout(self._videos.parent, name, index, task, [frames[step] for step in sampled], success)
+        if filmed:
+            self._film(name, success, filmed, [frames[step] for step in filmed])
+
+    def _film(self, name: str, success: bool, steps: range, frames: list[np.ndarray]) -> None:
         progress = None
         if self._rewards is not None:
             # With no verdict given, a failed episode is scored too.
             [result] = self._rewards.evaluate([[Trajectory(self._libero.instruction, frames)]])
             progress = result.progress[0]
         title = f"{self._settings.policy_name}, {name}: {'success' if success else 'failure'}"
-        fps = self._libero.metadata["render_fps"] / stride
+        fps = self._libero.metadata["render_fps"] / steps.step
         write_video(self._videos / f"{name}.mp4", steps, frames, progress, title, fps)

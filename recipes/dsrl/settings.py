@@ -13,7 +13,7 @@ STAND_IN = "stand-in"
 # What may differ when a run is resumed.
 MAY_CHANGE = (
     *("max_steps", "assets", "device", "verifier_device", "on_error", "max_pending"),
-    *("save_every", "video_stride", "wandb"),
+    *("save_every", "video_stride", "save_rollouts", "wandb"),
 )
 
 
@@ -68,6 +68,7 @@ class Settings:
     eval_episodes: int = setting(50, "how many of LIBERO's fixed initial states each evaluation uses", minimum=1)
     save_every: int = setting(10_000, "simulator steps between checkpoints", minimum=1)
     video_stride: int = setting(2, "simulator steps between the frames of a video; 0 for no videos", minimum=0)
+    save_rollouts: bool = setting(False, "keep every evaluation episode in rollouts.jsonl, for llmv audit")
     wandb: bool = setting(False, "also log to Weights & Biases")
 
     def __post_init__(self) -> None:

@@ -18,6 +18,7 @@ from llmv_recipes import dsrl_libero
 from llmv_recipes.common.settings import PRESETS, parse_settings
 from llmv_recipes.dsrl.settings import Settings
 from llmv_rl import VerifierError
+from llmv_rl.analysis import read_tasks
 from llmv_rl.backends.local.backend import TransformersBackend
 from support.tiny_models import saved, tiny_text_model
 
@@ -213,3 +214,10 @@ def test_bad_models_are_one_line_before_training(train, tmp_path, capsys):
 def test_every_preset_parses(preset):
     settings = parse_settings(Settings, "dsrl_libero", ["--preset", preset, "--device", "cpu"])
     assert (settings.policy == "stand-in") == (preset in ("smoke", "cpu"))
+
+
+def test_saved_rollouts_can_be_audited(train, tmp_path):
+    assert train(tmp_path, "--weight=0", "--max-steps=20", "--save-rollouts", "--eval-episodes=2", "--frames=3") == 0
+    tasks = read_tasks(tmp_path / "rollouts.jsonl")
+    assert [[candidate.label for candidate in task.candidates] for task in tasks] == [[False] * 3] * 2
+    assert len(set(tasks[1].attempts(frames=10, use_reference=False)[0].steps)) == 3

@@ -124,8 +124,9 @@ def _chat_frame(processor: Any) -> tuple[str, str, str]:
     content: Any = _BEFORE + _AFTER
     if sees_frames(processor):
         content = [{"type": "text", "text": _BEFORE}, {"type": "image"}, {"type": "text", "text": _AFTER}]
+    no_thinking = {"enable_thinking": False} if "enable_thinking" in str(processor.chat_template) else {}
     rendered = processor.apply_chat_template(
-        [{"role": "user", "content": content}], tokenize=False, add_generation_prompt=True, enable_thinking=False
+        [{"role": "user", "content": content}], tokenize=False, add_generation_prompt=True, **no_thinking
     )
     match = re.fullmatch(f"(.*){_BEFORE}(.*){_AFTER}(.*)", rendered, re.DOTALL)
     if match is None:
