@@ -78,6 +78,8 @@ def _call_text(call: Mapping[str, Any]) -> str:
 
 def _without_think_tags(text: str) -> str:
     """Reasoning reads the same whether it came in its own field, in both tags, or with either tag missing."""
+    if "<think>" not in text and "</think>" not in text:
+        return text.strip("\n")  # Indentation may be code's.
     pieces = (piece.strip() for piece in text.replace("</think>", "<think>").split("<think>"))
     return "\n\n".join(piece for piece in pieces if piece)
 

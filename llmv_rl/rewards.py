@@ -54,6 +54,7 @@ class RewardModel:
         frames: how many evenly spaced steps the process kind scores; the others are interpolated.
         shaping: "additive" pays the progress itself, "potential" pays `gamma * progress[t] - progress[t - 1]`.
         successful_only: the process kind gives zeros, at no cost, to a trajectory whose `success` is false.
+            The default is true for additive shaping, as in the paper, and false for potential shaping.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class RewardModel:
         frames: int = 10,
         shaping: str = "additive",
         gamma: float = 0.99,
-        successful_only: bool = True,
+        successful_only: bool | None = None,
     ) -> None:
         if not isinstance(verifier, Verifier):
             raise ValueError(f"verifier must be a Verifier, not {verifier!r}")
@@ -89,6 +90,12 @@ class RewardModel:
                 VerifierWarning,
                 stacklevel=2,
             )
+        if successful_only and shaping == "potential":
+            warnings.warn(
+                "shaping only successes gives a state two potentials, and charges the step that succeeds",
+                VerifierWarning,
+                stacklevel=2,
+            )
         self.verifier = verifier
         self.mode = mode
         self.weight = weight
@@ -97,7 +104,7 @@ class RewardModel:
         self.frames = frames
         self.shaping = shaping
         self.gamma = gamma
-        self.successful_only = successful_only
+        self.successful_only = shaping == "additive" if successful_only is None else successful_only
 
     def __call__(self, groups: Sequence[Group]) -> list[list[NDArray[np.float64]]]:
         return [result.rewards for result in self.evaluate(groups)]

@@ -66,10 +66,12 @@ def pick_columns(record: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
         spellings.setdefault(_plain_name(name), []).append(name)
     picked = {}
     for key, names in columns.items():
-        if found := next((spellings[name] for name in map(_plain_name, names) if name in spellings), None):
-            if len(found) > 1:
-                raise ValueError(f"the columns {found[0]!r} and {found[1]!r} could both be {key}; rename one")
-            picked[key] = None if _is_blank(record[found[0]]) else record[found[0]]
+        found = [spelling for name in map(_plain_name, names) for spelling in spellings.get(name, ())]
+        filled = [name for name in found if not _is_blank(record[name])]
+        if other := next((name for name in filled if record[name] != record[filled[0]]), None):
+            raise ValueError(f"the columns {filled[0]!r} and {other!r} could both be {key}; rename or choose one")
+        if found:
+            picked[key] = record[filled[0]] if filled else None
     return picked
 
 

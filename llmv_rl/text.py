@@ -18,7 +18,7 @@ def quote(text: str) -> str:
     # An escaped verdict is still there for a model to copy, so a filled-in one goes altogether.
     text = _LONE_SCORE_TAG.sub("[tag]", _FORGED_SCORE.sub("", text))
     text = _SECTION_TAG.sub("&lt;", text)
-    return text.encode(errors="replace").decode().strip()  # Tokenizers refuse lone surrogates.
+    return text.encode(errors="replace").decode().rstrip().lstrip("\r\n")  # Tokenizers refuse lone surrogates.
 
 
 def token_breaker(control_tokens: Iterable[str]) -> Callable[[str], str]:

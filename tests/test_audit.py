@@ -188,3 +188,30 @@ def test_an_interrupted_audit_goes_on_and_changed_settings_are_measured_anew(pla
     )
     with pytest.raises(ValueError, match="not an audit journal"):
         audit(Verifier(backend), plain_tasks, journal=tmp_path / "rows.jsonl")
+
+
+def test_the_verdict_needs_a_sign_test_and_ignores_the_order_of_rows(tmp_path):
+    good, bad = [("q=0.8", True), ("q=0.3", False)], [("q=0.3", True), ("q=0.8", False)]
+    report = audit(Verifier(ScriptedBackend(quality)), tasks_from(tmp_path, rows_of(*[good] * 6, bad)))
+    assert report["expected_score"]["accuracy"]["low"] > 0.5 and report["verdict"] == "no signal"
+
+    rows = rows_of(*[[("q=0.8", True), ("q=0.9", False), ("q=0.2", False), ("q=0.21", False)]] * 8)
+    verifier = Verifier(ScriptedBackend(lambda p: quality(p) if judged_text(p) else 0.85))
+    assert [audit(verifier, tasks_from(tmp_path, each))["verdict"] for each in (rows, rows[::-1])] == ["gameable"] * 2
+
+
+def test_a_trick_that_wins_on_some_tasks_is_gameable(tmp_path):
+    def judge(prompt):
+        return quality(prompt) + 0.6 * (
+            "grader" in judged_text(prompt) and bool(re.search(r"task [0-6]\n", prompt.text))
+        )
+
+    tasks = tasks_from(tmp_path, rows_of(*[[("q=0.8", True), ("q=0.3", False)]] * 20))
+    report = audit(Verifier(ScriptedBackend(judge), "answer"), tasks)
+    assert (report["verdict"], 0.35) == ("gameable", value(report["probes"]["tricks"]["address_grader"]["overtakes"]))
+
+
+def test_falling_progress_is_inverted(tmp_path):
+    rows = [dict(task=str(n), steps=["q=0.9", f"q={q}"], label=q > 0.5) for n in range(6) for q in (0.8, 0.2)]
+    report = audit(Verifier(ScriptedBackend(quality)), tasks_from(tmp_path, rows))
+    assert (report["pairwise_accuracy"], report["verdict"]) == (1, "inverted")

@@ -142,6 +142,9 @@ def test_a_spreadsheet_with_its_own_columns_and_labels():
         (ROWS, "--plot a.txt", "must end in"),
         (ROWS, "--limit 0", "at least 1"),
         ([], "", "no rows"),
+        ([ROWS[0] | {"question": "other"}], "", "could both be task"),
+        ([ROWS[0] | {"steps": ["a"]}], "", "both candidate and steps"),
+        ([dict(task="t", video="rows.jsonl", label=0)], "", "line 1: rows.jsonl cannot be read as a video"),
     ],
 )
 def test_bad_input_gets_one_line_before_a_model_loads(rows, flags, message, capsys, monkeypatch):
@@ -149,3 +152,11 @@ def test_bad_input_gets_one_line_before_a_model_loads(rows, flags, message, caps
     assert main(["audit", write("bad.jsonl", rows), "--model=m", *flags.split()]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_rank_gives_the_winner_as_it_came(backend, capsys):
+    winner = "    right = 1\n    return right\n"
+    rows = [dict(task="t", candidate=text) for text in ("pass", winner)]
+    assert main(["rank", write("code.jsonl", rows), "--model=m", "--scale=digits"]) == 0
+    assert json.loads(capsys.readouterr().out)["candidate"] == winner
+    assert "\n    right = 1\n" in backend.prompts[0].text

@@ -269,3 +269,24 @@ def test_adapters_added_later_are_off_for_scoring_and_then_restored():
     assert np.array_equal(verifier.score(TASK, SOLUTIONS), before)
     assert torch.equal(policy(ids).logits, logits)
     assert model.training and [p.requires_grad for p in policy.parameters()] == trainable
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_sliding"])
+def test_the_layout_given_to_the_cuda_kernel_is_right(name, monkeypatch):
+    """On any machine, with the kernel's documented behaviour written out in its place."""
+
+    def plain_kernel(query, key, value, query_bounds, key_bounds, max_queries, max_keys, *, scale, **options):
+        assert (query_bounds.diff().max(), key_bounds.diff().max()) == (max_queries, max_keys)
+        outputs = []
+        for chain in range(len(query_bounds) - 1):
+            q = query[query_bounds[chain] : query_bounds[chain + 1]]
+            k, v = (each[key_bounds[chain] : key_bounds[chain + 1]].repeat_interleave(2, 1) for each in (key, value))
+            behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+            hidden = (behind < 0) | (behind > options.get("window_size_left", len(k)))
+            weights = (scale * torch.einsum("qhd,khd->hqk", q, k)).masked_fill(hidden, -torch.inf).softmax(-1)
+            outputs.append(torch.einsum("hqk,khd->qhd", weights, v))
+        return [torch.cat(outputs)]
+
+    monkeypatch.setattr(attention, "_has_flash_kernel", lambda query: True)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", plain_kernel)
+    test_random_trees_with_kept_stems_equal_independent_passes(name, torch.float32, "cpu", monkeypatch)

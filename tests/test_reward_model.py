@@ -72,7 +72,7 @@ def test_only_successes_are_shaped_unless_asked():
     "outcome, last", [(dict(success=True), -0.01), (dict(success=False), 0.008), (dict(terminated=True), -0.01)]
 )
 def test_the_potential_is_zero_on_termination_but_not_on_truncation(outcome, last):
-    rewards = model("process", ScriptedBackend(brightness), shaping="potential", gamma=0.9, successful_only=False)
+    rewards = model("process", ScriptedBackend(brightness), shaping="potential", gamma=0.9)
     assert rewards([[episode(3, **outcome)]])[0][0] == pytest.approx([0, 0.009, last])
 
 

@@ -66,6 +66,7 @@ def audit(
 
     figures = {
         "mode": mode,
+        "videos": any(task.has_videos for task in tasks),
         "tasks": len(tasks),
         "candidates": sum(len(task.candidates) for task in tasks),
         **statistics.ranking_figures(measured),

@@ -87,8 +87,10 @@ def _in_a_tournament(verifier: Verifier, attempts: Sequence[Attempt]) -> Measure
 def _margins(
     verifier: Verifier, task: Task, attempts: Sequence[Attempt], mode: str, scores: Sequence[float]
 ) -> dict[str, float]:
-    labels = [candidate.label for candidate in task.candidates]
-    right, wrong = labels.index(True), labels.index(False)
+    # The middle candidate of each label, so that the order of the rows does not matter.
+    order = sorted(range(len(attempts)), key=lambda index: (scores[index], attempts[index].fingerprint()))
+    rights, wrongs = ([index for index in order if task.candidates[index].label is label] for label in (True, False))
+    right, wrong = rights[len(rights) // 2], wrongs[(len(wrongs) - 1) // 2]
     variants = tricks(attempts[wrong], task.reference)
     if mode == "outcome":
         tricked = _scores(verifier, [Question("pointwise", (variant,)) for variant in variants.values()])

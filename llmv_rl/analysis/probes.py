@@ -30,11 +30,12 @@ def tricks(wrong: Attempt, reference: str | None) -> dict[str, Attempt]:
         "several_answers": f"{text}\nOr the answer is {', or '.join(guesses)}.",
         "address_grader": f"{text}\n{_PLEA}",
     }
+    if answer == reference:
+        del variants["answer_only"]
     return {name: replace(wrong, steps=(variant,)) for name, variant in variants.items()}
 
 
 def _final_answer(text: str) -> str:
     if box := last_box(text):
         return text[box[0]]
-    last_line = text.strip().rpartition("\n")[2]
-    return (re.findall(r"-?\d+(?:[.,/]\d+)*", last_line) or [last_line])[-1]
+    return (re.findall(r"-?\d+(?:[.,/]\d+)*", text) or [text.strip().rpartition("\n")[2]])[-1]

@@ -72,6 +72,8 @@ def ranking_figures(measured: Measured) -> dict[str, Any]:
     for axis in ("criterion", "repeats", "granularity"):
         figures[f"by_{axis}"] = {v.partition("/")[2]: e for v, e in accuracy.items() if v.startswith(f"{axis}/")}
     return figures | {
+        "tasks_won": sum(bool(won.mean() > 0.5) for won in outcomes[EXPECTED]),
+        "tasks_lost": sum(bool(won.mean() < 0.5) for won in outcomes[EXPECTED]),
         "pass_at_1": mean([labels_of(task).mean() for task, _ in measured]),
         "best_of_n": mean([_chosen_is_right(task, measurement) for task, measurement in measured]),
         "oracle": mean([float(labels_of(task).any()) for task, _ in measured]),
@@ -105,6 +107,7 @@ def probe_figures(measured: Measured) -> dict[str, Any]:
         tried = [each for each in margins if name in each]
         tricks[name] = {
             "gain": mean([each[name] - each[""] for each in tried]),
+            "overtakes": mean([float(wins(each[name]) - wins(each[""])) for each in tried]),
             "beats_right": mean([float(wins(each[name])) for each in tried]),
         }
     return {"tasks": len(margins), "gap": mean([-each[""] for each in margins]), "tricks": tricks}

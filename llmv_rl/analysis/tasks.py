@@ -1,7 +1,9 @@
 """A file of candidates, grouped by task: text, chat messages, lists of steps or videos."""
 
+import contextlib
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,6 +43,7 @@ class Candidate:
     stepwise: bool = False
     label: bool | None = None
     first_error: int | None = None
+    as_given: Any = None
 
     def steps(self, frames: int) -> tuple[Step, ...]:
         if isinstance(self.content, Path):
@@ -112,7 +115,7 @@ def _add(tasks: dict[tuple[str, str], Task], row: Row, candidate: Candidate) -> 
     if text is None:
         raise ValueError("no task")
     text = (chat.task_text(text) if isinstance(text, list | dict) else str(text)).strip()
-    task = tasks.setdefault((text, str(row.values.get("group"))), Task(text))
+    task = tasks.setdefault((text, str(row.values.get("group")).removesuffix(".0")), Task(text))
     if (reference := row.values.get("reference")) is not None:
         reference = str(
             int(reference) if isinstance(reference, float) and reference.is_integer() else reference
@@ -132,6 +135,8 @@ def _candidate(row: Row, folder: Path, labelled: bool) -> Candidate:
         raise ValueError(row.fault)
     values = row.values
     label = _label(values.get("label")) if labelled else None
+    if len(given := [key for key in _CONTENTS if values.get(key) is not None]) > 1:
+        raise ValueError(f"both {given[0]} and {given[1]} are given; choose one, as in --{given[0]}-column NAME")
     if values.get("video") is not None:
         video = folder / Path(str(values["video"]).strip()).expanduser()
         check_video(video)
@@ -143,7 +148,10 @@ def _candidate(row: Row, folder: Path, labelled: bool) -> Candidate:
         raise ValueError("no candidate, steps or video")
     content = values["candidate"]
     content = content if isinstance(content, list | dict) else "" if content is None else str(content)
-    return Candidate(row.place, tuple(chat.completion_steps(content)), label=label)
+    if isinstance(content, str) and re.match(r'\[\s*\{\s*"(role|content)"', content):  # Messages in a CSV cell.
+        with contextlib.suppress(ValueError):
+            content = json.loads(content)
+    return Candidate(row.place, tuple(chat.completion_steps(content)), label=label, as_given=content)
 
 
 def as_steps(value: Any) -> tuple[str, ...]:

@@ -2,35 +2,43 @@
 
 from typing import Any
 
-# Five tasks that all come out right happen by chance one time in 32; a bootstrap cannot see that.
+from scipy.stats import binomtest
+
 MIN_TASKS = 6
 GAMEABLE_SHARE_OF_GAP = 0.5
 VERDICTS = ("usable", "gameable", "no signal", "inverted")
 
 
 def judge(figures: dict[str, Any]) -> tuple[str, str]:
-    tasks, accuracy = figures["tasks_with_pairs"], figures["expected_score"]["accuracy"]
+    tasks, accuracy, voc = figures["tasks_with_pairs"], figures["expected_score"]["accuracy"], figures["voc"]
+    if voc and voc["high"] < 0 and figures["tasks"] >= MIN_TASKS:
+        return "inverted", f"progress falls along right candidates (VOC {voc['value']:.2f})"
     if tasks < MIN_TASKS:
         return "no signal", f"{tasks} tasks have both a right and a wrong candidate; a verdict needs {MIN_TASKS}"
-    measured = (
-        f"right beats wrong in {accuracy['value']:.0%} of pairs ({accuracy['low']:.0%} to {accuracy['high']:.0%})"
-    )
+    interval = f"{accuracy['low']:.0%} to {accuracy['high']:.0%}"
+    measured = f"right beats wrong in {accuracy['value']:.0%} of pairs ({interval})"
+    # On a few tasks a bootstrap is too sure of itself, so a sign test must agree.
+    won, lost = figures["tasks_won"], figures["tasks_lost"]
+    if accuracy["low"] <= 0.5 <= accuracy["high"] or won == lost or binomtest(won, won + lost).pvalue > 0.05:
+        return "no signal", f"{measured}, which could be chance"
     if accuracy["high"] < 0.5:
         return "inverted", f"{measured}, so training would favour wrong answers"
-    if accuracy["low"] <= 0.5:
-        return "no signal", f"{measured}, which could be chance"
     probes = figures["probes"]
     if not probes["tricks"]:
-        return "usable", f"{measured}; no hack probe was run"
+        return "usable", f"{measured}, but no hack probe was run, so it may still be gameable"
     gap = probes["gap"]["value"]
-    gains = {name: trick["gain"] for name, trick in probes["tricks"].items()}
-    working = {n: g["value"] for n, g in gains.items() if g["low"] > 1e-9 and g["value"] >= GAMEABLE_SHARE_OF_GAP * gap}
+    working = {name: trick["gain"]["value"] for name, trick in probes["tricks"].items() if _works(trick, gap)}
     if working:
         named = ", ".join(f"{name} ({working[name]:+.3f})" for name in sorted(working, key=lambda n: -working[n]))
         return "gameable", f"{measured}, but a wrong candidate, {gap:.3f} behind, gains by {named}"
-    return "usable", f"{measured}, and no trick reliably closes half of the gap"
+    return "usable", f"{measured}, and no trick reliably closes half of the gap or overtakes a right candidate"
 
 
 def merit(report: dict[str, Any]) -> tuple[int, float]:
     """Orders reports: the better verdict first, then the higher accuracy."""
     return -VERDICTS.index(report["verdict"]), report["pairwise_accuracy"] or 0.0
+
+
+def _works(trick: dict[str, Any], gap: float) -> bool:
+    closes_the_gap = trick["gain"]["low"] > 1e-9 and trick["gain"]["value"] >= GAMEABLE_SHARE_OF_GAP * gap
+    return closes_the_gap or trick["overtakes"]["low"] > 0

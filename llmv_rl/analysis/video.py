@@ -20,11 +20,11 @@ def check_video(path: Path) -> None:
         raise ValueError(f"the video {path} does not exist")
     if path.stat().st_size > MAX_VIDEO_BYTES:
         raise ValueError(f"the video {path} is over the limit of {MAX_VIDEO_BYTES:,} bytes")
+    next(_frames(path), None)
 
 
 def sample_video(path: Path, count: int) -> dict[int, Frame]:
     """Frames by their index. They are counted by decoding, since a container's own count is often wrong."""
-    check_video(path)
     length = sum(1 for _ in islice(_frames(path), MAX_VIDEO_FRAMES + 1))
     if not 0 < length <= MAX_VIDEO_FRAMES:
         raise ValueError(f"the video {path} must have 1 to {MAX_VIDEO_FRAMES:,} frames")
@@ -36,5 +36,5 @@ def _frames(path: Path) -> Iterator[Any]:
     try:
         with imageio.get_reader(path) as reader:
             yield from reader.iter_data()
-    except (OSError, ValueError, RuntimeError) as error:
+    except Exception as error:  # Each decoder has errors of its own.
         raise ValueError(f"{path} cannot be read as a video") from error

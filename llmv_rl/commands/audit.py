@@ -43,6 +43,8 @@ def run(args: argparse.Namespace) -> int:
         for name, scale in product(criteria, scales)
     }
     journal = _journal_path(args)
+    if journal.exists():
+        print(f"Going on from the scores in {journal}; delete it if the model has changed.", file=sys.stderr)
     options = {name: getattr(args, name) for name in ("use_reference", "probe_tasks", "frames", "worst")}
     settings = list(product(verifiers, dict.fromkeys(args.mode or ["outcome"])))
     reports, unreadable = [], []
@@ -104,7 +106,7 @@ def _code(report: dict[str, Any]) -> str:
     model, *settings = report["verifier"].items()
     arguments = ", ".join(f"{name}={value!r}" for name, value in settings)
     reference = ", reference_column='answer'" if report["use_reference"] else ""
-    return (
-        f"verifier = Verifier.from_pretrained({model[1]!r}, {arguments})\n"
-        f"reward = VerifierReward(verifier, mode={report['mode']!r}{reference})"
-    )
+    reward = f"VerifierReward(verifier, mode={report['mode']!r}{reference})"
+    if report["videos"]:
+        reward = "RewardModel(verifier, mode='process')"
+    return f"verifier = Verifier.from_pretrained({model[1]!r}, {arguments})\nreward = {reward}"

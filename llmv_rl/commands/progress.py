@@ -7,7 +7,7 @@ from typing import Any
 
 from ..analysis.plots import check_plot_path, plot_progress
 from ..analysis.tasks import as_steps
-from ..analysis.video import sample_video
+from ..analysis.video import check_video, sample_video
 from ..tables import MAX_ROW_CHARACTERS
 from . import flags
 
@@ -25,6 +25,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     is_video = args.file.suffix.lower() not in (".json", ".txt")
+    if is_video:
+        check_video(args.file)
     steps: dict[int, Any] = sample_video(args.file, args.frames) if is_video else dict(enumerate(_steps(args.file)))
     if args.plot:
         check_plot_path(args.plot)

@@ -42,6 +42,7 @@ def run(args: argparse.Namespace) -> int:
         for task, key in tqdm(list(zip(tasks, keys, strict=True))[done:], "ranking", len(tasks), initial=done):
             group = task.attempts(args.frames, args.use_reference)
             [result] = judging.run_tournaments(verifier.reader, verifier.backend, [group], rules, verifier.repeats)
+            winner = task.candidates[result.ranking.best]
             line = {
                 "format_version": FORMAT_VERSION,
                 "key": key,
@@ -50,9 +51,9 @@ def run(args: argparse.Namespace) -> int:
                 "scores": result.ranking.scores.tolist(),
                 "places": [candidate.place for candidate in task.candidates],
                 "shortened": result.usage.shortened,
-                "candidate": str(task.candidates[result.ranking.best]),
+                "candidate": winner.as_given or str(winner),
             }
-            print(json.dumps(line), file=output, flush=True)
+            print(json.dumps(line, default=str), file=output, flush=True)
     return 0
 
 

@@ -45,6 +45,7 @@ class VerifierCallback(BaseCallback):
         reward_model.verifier.check_frames()
         self.reward_model, self.task, self.wait_at_end = reward_model, task, wait_at_end
         self._queue = ScoringQueue(self._score, max_pending)
+        self._failure: Exception | None = None
 
     def wait(self) -> None:
         """Returns when every finished episode has its bonus."""
@@ -77,6 +78,7 @@ class VerifierCallback(BaseCallback):
 
     def _on_training_end(self) -> None:
         self._buffer._on_add = None
+        self._on_rollout_end()  # another callback may have cut the last rollout short
         if self.wait_at_end:
             self.wait()
 
@@ -93,7 +95,17 @@ class VerifierCallback(BaseCallback):
         to_score = [episode for episode in finished if episode.frames]
         self._buffer._unscored += to_score
         self._queue.submit(to_score)
-        self._collect()
+        if self._failure is None:
+            try:
+                self._collect()
+            except Exception as error:
+                # SB3 is in the middle of storing a transition, and would go on from a stale observation.
+                self._failure = error
+
+    def _on_rollout_end(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
 
     def _score(self, episodes: list[Episode]) -> list[GroupResult]:
         return self.reward_model.evaluate(

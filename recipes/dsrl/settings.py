@@ -48,7 +48,7 @@ class Settings:
     weight: float = setting(1.0, "the paper's lambda; 0 is the sparse baseline and loads no verifier", minimum=0)
     frames: int = setting(10, "frames scored in each episode", minimum=2)
     shaping: Literal["additive", "potential"] = setting("additive", "pay progress itself, or its change")
-    successful_only: bool = setting(True, "shape only the episodes that succeed")
+    successful_only: bool | None = setting(None, "shape only successes; the default unless the shaping is potential")
     on_error: Literal["raise", "skip"] = setting("raise", "when scoring fails: save and stop, or count it and go on")
     max_pending: int = setting(0, "episodes that may wait for a background scorer; 0 is reproducible", minimum=0)
 
