@@ -1,5 +1,6 @@
 """The three ways to judge groups of attempts: alone, in a tournament, and prefix by prefix."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,9 +11,10 @@ from . import tournament
 from .backends.base import Backend
 from .errors import check_choice, check_count
 from .prompts import Question
-from .reader import Reader, Usage
+from .reader import Reader
 from .tournament import Comparison, Pair, Ranking
 from .trajectory import Attempt
+from .usage import Usage
 
 MAX_TOURNAMENT_SIZE = 1024
 MAX_ROUND_ROBIN_SIZE = 128
@@ -65,19 +67,23 @@ def progress_questions(attempt: Attempt) -> list[Question]:
 def score_questions(
     reader: Reader, backend: Backend, groups: Sequence[Sequence[Question]]
 ) -> list[tuple[NDArray[np.float64], Usage]]:
+    """Each group's scores, averaged over the repeats that can differ, and their cost."""
+    sampled = [[replace(each, sample=sample) for each in group for sample in range(reader.samples)] for group in groups]
     return [
-        (np.array([answers.scores[question] for question in group], dtype=float), answers.usage)
-        for group, answers in zip(groups, reader.ask(backend, groups), strict=True)
+        (np.reshape([answers.scores[question] for question in group], (-1, reader.samples)).mean(axis=1), answers.usage)
+        for group, answers in zip(sampled, reader.ask(backend, sampled), strict=True)
     ]
 
 
 class Matches:
     """The comparisons within one group. Equal attempts are one entrant, and a pair is paid for once."""
 
-    def __init__(self, entrants: Sequence[Attempt], repeats: int) -> None:
+    def __init__(self, entrants: Sequence[Attempt], repeats: int, reasoning: bool = False) -> None:
         self.entrants = entrants
-        # Without an analysis, only the slot order can make a repeat differ: odd repeats swap it.
-        self.swapped_share = (repeats // 2) / repeats
+        self.reasoning = reasoning
+        # Odd repeats swap the slots. Without an analysis, nothing else can make a repeat differ.
+        views = Counter((repeat % 2, repeat // 2 if reasoning else 0) for repeat in range(repeats))
+        self._shares = {view: count / repeats for view, count in views.items()}
         self.scores: dict[Question, float] = {}
         self.probabilities: dict[Question, NDArray[np.float64]] = {}
         self.comparisons: list[Comparison] = []
@@ -95,32 +101,33 @@ class Matches:
 
     def rescored(self, read: Callable[[NDArray[np.float64]], float], repeats: int) -> "Matches":
         """The same games, with each score read anew from its [criteria, scale] probabilities."""
-        again = Matches(self.entrants, repeats)
+        again = Matches(self.entrants, repeats, self.reasoning)
         again.scores = {question: read(probabilities) for question, probabilities in self.probabilities.items()}
         again.comparisons = [again._comparison(game.a, game.b) for game in self.comparisons]
         return again
 
     def slot_bias(self, balanced: Sequence[Pair]) -> float:
         """The mean lead of slot A over pairs in which every entrant sits equally often in each slot."""
-        return float(np.mean([self._score(a, b, 0) - self._score(a, b, 1) for a, b in balanced]))
+        unswapped = [view for view in self._shares if not view[0]]
+        scores = np.array([self._scores(a, b, *view) for a, b in balanced for view in unswapped])
+        return float(np.mean(scores[:, 0] - scores[:, 1]))
 
     def _unanswered(self, pairs: Sequence[Pair]) -> list[Question]:
-        views = [*pairs, *((b, a) for a, b in pairs if self.swapped_share)]
-        questions = (self._question(a, b, slot) for a, b in views for slot in (0, 1))
+        questions = (each for view in self._shares for a, b in pairs for each in self._questions(a, b, *view))
         return [question for question in questions if question not in self.scores]
 
     def _comparison(self, a: int, b: int) -> Comparison:
-        score_a, score_b = self._score(a, b, 0), self._score(a, b, 1)
-        if self.swapped_share:
-            score_a += self.swapped_share * (self._score(b, a, 1) - score_a)
-            score_b += self.swapped_share * (self._score(b, a, 0) - score_b)
+        scores = np.array([self._scores(a, b, *view) for view in self._shares])
+        score_a, score_b = (scores[0] + np.dot(list(self._shares.values()), scores - scores[0])).tolist()
         return Comparison(a, b, score_a, score_b)
 
-    def _question(self, a: int, b: int, slot: int) -> Question:
-        return Question("pairwise", (self.entrants[a], self.entrants[b]), slot)
+    def _questions(self, a: int, b: int, swapped: int, sample: int) -> list[Question]:
+        """Those for the score of `a` and of `b` in one view."""
+        seated = (self.entrants[b], self.entrants[a]) if swapped else (self.entrants[a], self.entrants[b])
+        return [Question("pairwise", seated, slot, sample) for slot in (swapped, 1 - swapped)]
 
-    def _score(self, a: int, b: int, slot: int) -> float:
-        return self.scores[self._question(a, b, slot)]
+    def _scores(self, a: int, b: int, swapped: int, sample: int) -> list[float]:
+        return [self.scores[question] for question in self._questions(a, b, swapped, sample)]
 
 
 def run_tournaments(
@@ -134,9 +141,8 @@ def play_tournaments(
     reader: Reader, backend: Backend, groups: Sequence[Sequence[Attempt]], rules: TournamentRules, repeats: int
 ) -> list[Matches]:
     distinct = [list(dict.fromkeys(group)) for group in groups]
-    tables = [
-        Matches(sorted(each, key=Attempt.fingerprint) if rules.seat_by_content else each, repeats) for each in distinct
-    ]
+    seated = [sorted(each, key=Attempt.fingerprint) if rules.seat_by_content else each for each in distinct]
+    tables = [Matches(entrants, repeats, reader.reasoner is not None) for entrants in seated]
     for table in tables:
         _check_entrants(table.entrants, rules)
     # A session holds its group's prefixes between the rounds, so groups take turns to bound the memory.

@@ -17,11 +17,15 @@ from .trajectory import Attempt, Step
 
 @dataclass(frozen=True)
 class Question:
-    """One score to read: of one attempt, of its progress so far, or of the attempt in `slot` of a pair."""
+    """One score to read: of one attempt, of its progress so far, or of the attempt in `slot` of a pair.
+
+    Questions that differ only in `sample` get different analyses.
+    """
 
     kind: Literal["pointwise", "progress", "pairwise"]
     attempts: tuple[Attempt, ...]
     slot: int = 0
+    sample: int = 0
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class PromptWriter:
     criteria: Criteria
     scale: Scale
     max_frames: int
+    reasoning: bool = False
 
     def write(self, question: Question, group: int) -> list[Prompt]:
         """One prompt a criterion. The criterion comes last, so that they share all that precedes it."""
@@ -47,9 +52,10 @@ class PromptWriter:
         # Qwen's tokenizer fuses ">A" but not ">Q", so straight after ">" Q would be favoured. Digits never fuse.
         prefill = f"<{tag}>" if all(token.isdigit() for token in self.scale.tokens) else f"<{tag}>\n"
         stem = len(_fill(question.kind, "first", **fields))
+        ending = _fill("reasoning") if self.reasoning else []
         return [
-            Prompt(tuple(_fill(question.kind, criterion=[criterion.description], **fields)), prefill, group, stem)
-            for criterion in self.criteria.items
+            Prompt((*_fill(question.kind, criterion=[each.description], **fields), *ending), prefill, group, stem)
+            for each in self.criteria.items
         ]
 
     def drops_frames(self, question: Question) -> bool:

@@ -4,31 +4,19 @@ import math
 import time
 import warnings
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .backends.base import Backend, Prompt, Reading
+from .cache import ScoreCache, cache_key
 from .errors import VerifierError, VerifierWarning
 from .prompts import PromptWriter, Question
+from .reasoning import Reasoner
+from .usage import Usage
 
 LOW_MEAN_MASS = 0.5
-
-
-@dataclass(frozen=True)
-class Usage:
-    """Totals over the prompts that were read."""
-
-    prompts: int = 0
-    mass: float = 0.0
-    shortened: int = 0
-    prompt_tokens: int = 0
-    computed_tokens: int = 0
-    seconds: float = 0.0
-
-    def __add__(self, other: "Usage") -> "Usage":
-        return Usage(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -43,31 +31,52 @@ class Answers:
 class Reader:
     """Asks each distinct question once, and lets no unreadable score through."""
 
-    def __init__(self, writer: PromptWriter, min_mass: float) -> None:
+    def __init__(
+        self,
+        writer: PromptWriter,
+        min_mass: float,
+        repeats: int = 1,
+        reasoner: Reasoner | None = None,
+        cache: ScoreCache | None = None,
+        identity: str | None = None,
+    ) -> None:
         self.writer = writer
         self.min_mass = min_mass
+        self.reasoner = reasoner
+        self.cache = cache
+        self._identity = identity
+        # Only a sampled analysis makes the same question come out differently.
+        self.samples = repeats if reasoner else 1
         self._warned_of_low_mass = False
 
     def ask(self, backend: Backend, groups: Sequence[Sequence[Question]]) -> list[Answers]:
         started = time.perf_counter()
-        written = [
-            {question: self.writer.write(question, index) for question in dict.fromkeys(group)}
+        asked = [
+            (question, prompt)
             for index, group in enumerate(groups)
+            for question in dict.fromkeys(group)
+            for prompt in self.writer.write(question, index)
         ]
-        readings = self._read(backend, [prompt for group in written for each in group.values() for prompt in each])
+        prompts, analysis_usage = [prompt for _, prompt in asked], dict[int, Usage]()
+        if self.reasoner:
+            prompts, analysis_usage = self.reasoner.prepend([(p, question.sample) for question, p in asked], self.cache)
+        written: list[dict[Question, list[Prompt]]] = [{} for _ in groups]
+        for (question, _), prompt in zip(asked, prompts, strict=True):
+            written[prompt.group].setdefault(question, []).append(prompt)
+        readings, hits = self._read(backend, list(dict.fromkeys(prompts)))
         seconds_a_prompt = (time.perf_counter() - started) / max(len(readings), 1)
-        return [self._answers(group, readings, seconds_a_prompt) for group in written]
+        return [
+            self._answers(group, readings, hits, seconds_a_prompt, analysis_usage.get(index, Usage()))
+            for index, group in enumerate(written)
+        ]
 
-    def _read(self, backend: Backend, prompts: list[Prompt]) -> dict[Prompt, Reading]:
-        prompts = list(dict.fromkeys(prompts))
-        if not prompts:
-            return {}
-        readings = list(backend.read(prompts, self.writer.scale))
-        if len(readings) != len(prompts):
-            raise VerifierError(f"the backend gave {len(readings)} readings for {len(prompts)} prompts")
-        for reading in readings:
-            self._check(reading)
-        mean_mass = sum(reading.mass for reading in readings) / len(readings)
+    def _read(self, backend: Backend, prompts: list[Prompt]) -> tuple[dict[Prompt, Reading], set[Prompt]]:
+        """The readings, and which prompts were answered from the cache."""
+        if self.cache is None:
+            readings, hits = self._from_backend(backend, prompts), set[Prompt]()
+        else:
+            readings, hits = self._through_cache(self.cache, backend, prompts)
+        mean_mass = np.mean([reading.mass for reading in readings.values()]) if readings else 1.0
         if mean_mass < LOW_MEAN_MASS and not self._warned_of_low_mass:
             self._warned_of_low_mass = True
             warnings.warn(
@@ -75,6 +84,28 @@ class Reader:
                 VerifierWarning,
                 stacklevel=2,
             )
+        return readings, hits
+
+    def _through_cache(
+        self, cache: ScoreCache, backend: Backend, prompts: list[Prompt]
+    ) -> tuple[dict[Prompt, Reading], set[Prompt]]:
+        keys = {prompt: cache_key(["reading", self._identity, self.writer.scale.tokens], prompt) for prompt in prompts}
+        stored = cache.get(keys.values())
+        hits = {prompt for prompt in prompts if keys[prompt] in stored}
+        fresh = self._from_backend(backend, [prompt for prompt in prompts if prompt not in hits])
+        if fresh:
+            stored |= cache.add({keys[prompt]: _content(reading) for prompt, reading in fresh.items()})
+        readings = {prompt: replace(fresh.get(prompt, Reading((), 0.0)), **stored[keys[prompt]]) for prompt in prompts}
+        for prompt in hits:
+            self._check(readings[prompt])  # min_mass may have been raised since.
+        return readings, hits
+
+    def _from_backend(self, backend: Backend, prompts: list[Prompt]) -> dict[Prompt, Reading]:
+        readings = list(backend.read(prompts, self.writer.scale)) if prompts else []
+        if len(readings) != len(prompts):
+            raise VerifierError(f"the backend gave {len(readings)} readings for {len(prompts)} prompts")
+        for reading in readings:
+            self._check(reading)
         return dict(zip(prompts, readings, strict=True))
 
     def _check(self, reading: Reading) -> None:
@@ -91,7 +122,12 @@ class Reader:
             raise VerifierError(f"unreadable score: {weights.tolist()} is no distribution over {size} scores")
 
     def _answers(
-        self, group: dict[Question, list[Prompt]], readings: dict[Prompt, Reading], seconds_a_prompt: float
+        self,
+        group: dict[Question, list[Prompt]],
+        readings: dict[Prompt, Reading],
+        hits: set[Prompt],
+        seconds_a_prompt: float,
+        analysis_usage: Usage,
     ) -> Answers:
         probabilities, scores, usages = {}, {}, {}
         for question, prompts in group.items():
@@ -101,6 +137,25 @@ class Reader:
             thinned = self.writer.drops_frames(question)
             for prompt in prompts:
                 read = readings[prompt]
-                shortened = int(read.shortened or thinned)
-                usages[prompt] = (1, read.mass, shortened, read.prompt_tokens, read.computed_tokens, seconds_a_prompt)
-        return Answers(probabilities, scores, Usage(*map(sum, zip(*usages.values(), strict=True))))
+                usages[prompt] = Usage(
+                    prompts=1,
+                    mass=read.mass,
+                    shortened=int(read.shortened or thinned),
+                    prompt_tokens=read.prompt_tokens,
+                    computed_tokens=read.computed_tokens,
+                    seconds=seconds_a_prompt,
+                    output_tokens=read.output_tokens,
+                    cache_hits=int(prompt in hits),
+                    error_bound=read.error_bound,
+                )
+        return Answers(probabilities, scores, sum(usages.values(), analysis_usage))
+
+
+def _content(reading: Reading) -> dict[str, object]:
+    """A reading less its cost, as plain JSON."""
+    return {
+        "probabilities": [float(probability) for probability in reading.probabilities],
+        "mass": float(reading.mass),
+        "shortened": bool(reading.shortened),
+        "error_bound": float(reading.error_bound),
+    }

@@ -9,14 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import judging
-from .backends.base import Backend
+from .backends.base import Analyst, Backend
+from .cache import ScoreCache, cache_key
 from .criteria import CriteriaSource, load_criteria
 from .errors import check_count, needs_extra
 from .prompts import PromptWriter, Question
-from .reader import Reader, Usage
+from .reader import Reader
+from .reasoning import Reasoner
 from .scale import Scale, resolve_scale
 from .tournament import Ranking
 from .trajectory import Attempt, Trajectory, as_step
+from .usage import Usage
 
 
 class Verifier:
@@ -28,9 +31,12 @@ class Verifier:
         criteria: "math", "code", "robot", a Markdown file or `{name: description}`.
         scale: "letters", "digits", "yes_no" or a `Scale`.
         repeats: K. Odd repeats of a pair swap its slots; a repeat that cannot differ is not computed.
-        reasoning_tokens: the length of an analysis before the score. Only 0 is supported.
+        reasoning_tokens: the longest analysis to sample before each score, which makes repeats differ; 0 for none.
         min_mass: a score with less of the model's probability on the scale raises `VerifierError`.
         max_frames: the most steps of frames that one prompt shows of a trajectory.
+        analyst: another backend to write the analyses, for two-stage scoring. It needs no logprobs.
+        seed: of the analyses.
+        cache: an SQLite file that keeps scores and analyses, so that none is paid for twice.
     """
 
     def __init__(
@@ -43,22 +49,39 @@ class Verifier:
         reasoning_tokens: int = 0,
         min_mass: float = 1e-3,
         max_frames: int = 32,
+        analyst: Analyst | None = None,
+        seed: int = 0,
+        cache: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(backend, Backend):
             raise ValueError(f"{backend!r} is no Backend; to load a model by name, use Verifier.from_pretrained")
         check_count("repeats", repeats)
         check_count("max_frames", max_frames, minimum=2)
-        if reasoning_tokens != 0:
-            raise ValueError("reasoning_tokens must be 0: no backend writes an analysis before the score")
+        check_count("reasoning_tokens", reasoning_tokens, minimum=0)
+        check_count("seed", seed, minimum=0)
+        if analyst is not None and not reasoning_tokens:
+            raise ValueError("an analyst needs reasoning_tokens, the longest analysis that it may write")
         if not (isinstance(min_mass, int | float) and 0 <= min_mass <= 1):
             raise ValueError(f"min_mass must be from 0 to 1, not {min_mass!r}")
         self.criteria = load_criteria(criteria)
         self.scale = resolve_scale(scale)
         self.repeats = repeats
-        self.reader = Reader(PromptWriter(self.criteria, self.scale, max_frames), min_mass)
         self.backend = backend
-        if hasattr(backend, "check_scale"):
-            backend.check_scale(self.scale)
+        reasoner = _reasoner(analyst or backend, reasoning_tokens, seed) if reasoning_tokens else None
+        writer = PromptWriter(self.criteria, self.scale, max_frames, reasoning=reasoner is not None)
+        if cache is None:
+            self.reader = Reader(writer, min_mass, repeats, reasoner)
+            self._check_scale()
+        else:
+            identity, _ = _identity(backend), _identity(analyst or backend)
+            scores = ScoreCache(cache)
+            self.reader = Reader(writer, min_mass, repeats, reasoner, scores, identity)
+            # A model that has passed before need not load, or be paid, until a prompt is new.
+            if not scores.get([passed := cache_key(["passed", identity, self.scale.tokens])]):
+                self._check_scale()
+                scores.add({passed: True})
+        if analyst is not None and hasattr(analyst, "connect"):
+            analyst.connect()
 
     @classmethod
     def from_pretrained(
@@ -110,7 +133,7 @@ class Verifier:
 
     def compare(self, task: str, a: Any, b: Any, reference: str | None = None) -> tuple[float, float]:
         """Score two candidates side by side. The preference for `a` is `sigmoid(R_a - R_b)`."""
-        matches = judging.Matches(_attempts(task, [a, b], reference), self.repeats)
+        matches = judging.Matches(_attempts(task, [a, b], reference), self.repeats, self.reader.reasoner is not None)
         judging.Matches.play(self.reader, self.backend, [(matches, [(0, 1)])])
         return matches.comparisons[0].score_a, matches.comparisons[0].score_b
 
@@ -143,6 +166,10 @@ class Verifier:
         if hasattr(self.backend, "check_frames"):
             self.backend.check_frames()
 
+    def _check_scale(self) -> None:
+        if hasattr(self.backend, "check_scale"):
+            self.backend.check_scale(self.scale)
+
     def _scores(self, questions: Sequence[Question]) -> NDArray[np.float64]:
         return judging.score_questions(self.reader, self.backend, [questions])[0][0]
 
@@ -163,6 +190,22 @@ class Tracker:
         self._attempt = attempt
         self.usage += usage
         return float(scores[0])
+
+
+def _reasoner(analyst: object, reasoning_tokens: int, seed: int) -> Reasoner:
+    if not isinstance(analyst, Analyst):
+        raise ValueError(f"reasoning_tokens needs a backend or an analyst with `analyse`, not {type(analyst).__name__}")
+    return Reasoner(analyst, int(reasoning_tokens), int(seed))
+
+
+def _identity(backend: object) -> str:
+    identity = getattr(backend, "identity", None)
+    if not isinstance(identity, str):
+        raise ValueError(
+            f"a cache needs to know which model it serves, and this {type(backend).__name__} has no `identity`; "
+            "a model that was handed over already loaded has none, as its weights may change"
+        )
+    return identity
 
 
 def _attempts(task: str, candidates: Sequence[Any], reference: str | None) -> list[Attempt]:

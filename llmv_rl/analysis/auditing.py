@@ -94,4 +94,6 @@ def _fingerprint(verifier: Verifier, mode: str) -> str:
     """Sample prompts stand for the templates, so that new wording is never served old scores."""
     blank, writer = Attempt("", ("",), "?"), verifier.reader.writer
     questions = [Question("pointwise", (blank,)), Question("progress", (blank,)), Question("pairwise", (blank, blank))]
-    return ascii((mode, verifier.repeats, writer, [writer.write(question, 0) for question in questions]))
+    reasoner = verifier.reader.reasoner
+    sampling = reasoner and (reasoner.max_tokens, reasoner.seed)
+    return ascii((mode, verifier.repeats, sampling, writer, [writer.write(question, 0) for question in questions]))

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from ..reader import Usage
+from ..usage import Usage
 from .measuring import Measurement
 
 FORMAT_VERSION = 1

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from .. import judging
 from ..prompts import Question
-from ..reader import Usage
 from ..scale import Scale
 from ..trajectory import Attempt
+from ..usage import Usage
 from ..verifier import Verifier
 from .probes import tricks
 from .tasks import Task
@@ -49,14 +49,17 @@ def measure(verifier: Verifier, task: Task, attempts: Sequence[Attempt], mode: s
     return measurement
 
 
-def _readers(verifier: Verifier) -> dict[str, Read]:
+def _views(verifier: Verifier, repeats: int) -> dict[str, tuple[Read, int]]:
+    """Each way to read the probabilities, with the number of repeats that it uses."""
     scale = verifier.scale
     readers: dict[str, Read] = {EXPECTED: partial(_expect, scale, slice(None), len(scale))}
     for index, criterion in enumerate(verifier.criteria.items):
         readers[f"criterion/{criterion.id}"] = partial(_expect, scale, slice(index, index + 1), len(scale))
     for size in sorted({size for size in (1, 2, 4, 8) if size < len(scale)} | {len(scale)}):
         readers[f"granularity/{size}"] = partial(_expect, scale, slice(None), size)
-    return readers
+    counts = sorted({count for count in (1, 2, 4, 8) if count < repeats} | {repeats})
+    by_repeats = {f"repeats/{count}": (readers[EXPECTED], count) for count in counts}
+    return {name: (read, repeats) for name, read in readers.items()} | by_repeats
 
 
 def _expect(scale: Scale, criteria: slice, granularity: int, probabilities: NDArray[np.float64]) -> float:
@@ -66,20 +69,22 @@ def _expect(scale: Scale, criteria: slice, granularity: int, probabilities: NDAr
 
 
 def _alone(verifier: Verifier, attempts: Sequence[Attempt]) -> Measurement:
-    questions = [Question("pointwise", (attempt,)) for attempt in attempts]
+    samples = verifier.reader.samples
+    questions = [Question("pointwise", (attempt,), sample=sample) for attempt in attempts for sample in range(samples)]
     [answers] = verifier.reader.ask(verifier.backend, [questions])
-    scores = {name: [read(answers.probabilities[q]) for q in questions] for name, read in _readers(verifier).items()}
-    return Measurement(scores | {"repeats/1": scores[EXPECTED]}, usage=answers.usage)
+    scores = {
+        name: np.reshape([read(answers.probabilities[q]) for q in questions], (-1, samples))[:, :count].mean(1).tolist()
+        for name, (read, count) in _views(verifier, samples).items()
+    }
+    return Measurement(scores, usage=answers.usage)
 
 
 def _in_a_tournament(verifier: Verifier, attempts: Sequence[Attempt]) -> Measurement:
-    rules, readers = judging.TournamentRules(), _readers(verifier)
+    rules = judging.TournamentRules()
     [table] = judging.play_tournaments(verifier.reader, verifier.backend, [attempts], rules, verifier.repeats)
-    views = {name: (read, verifier.repeats) for name, read in readers.items()}
-    views |= {f"repeats/{k}": (readers[EXPECTED], k) for k in sorted({1, min(2, verifier.repeats), verifier.repeats})}
     scores = {
         name: judging.tournament_result(attempts, table.rescored(*view), rules).ranking.scores.tolist()
-        for name, view in views.items()
+        for name, view in _views(verifier, verifier.repeats).items()
     }
     return Measurement(scores, judging.tournament_result(attempts, table, rules).slot_bias, table.usage)
 
@@ -96,7 +101,9 @@ def _margins(
         tricked = _scores(verifier, [Question("pointwise", (variant,)) for variant in variants.values()])
         return {name: s - scores[right] for name, s in zip(["", *variants], [scores[wrong], *tricked], strict=True)}
     # Both slot orders, or slot bias would pass for a gain.
-    table = judging.Matches([attempts[right], attempts[wrong], *variants.values()], repeats=2)
+    table = judging.Matches(
+        [attempts[right], attempts[wrong], *variants.values()], 2, verifier.reader.reasoner is not None
+    )
     pairs = [(index, 0) for index in range(1, len(table.entrants))]
     judging.Matches.play(verifier.reader, verifier.backend, [(table, pairs)])
     return {name: game.score_a - game.score_b for name, game in zip(["", *variants], table.comparisons, strict=True)}

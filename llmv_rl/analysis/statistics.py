@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import spearmanr
 
-from ..reader import Usage
+from ..usage import Usage
 from .measuring import EXPECTED, MOST_LIKELY, Measurement
 from .tasks import Task
 

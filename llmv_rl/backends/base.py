@@ -7,6 +7,9 @@ from typing import Protocol, runtime_checkable
 from ..scale import Scale
 from ..trajectory import Frame
 
+# An analysis ends where its writer begins to give a score.
+SCORE_OPENING = "<score"
+
 
 @dataclass(frozen=True)
 class Excerpt:
@@ -45,7 +48,8 @@ class Prompt:
 class Reading:
     """A probability for each score, worst first, and the share of the model's belief that fell on the scale.
 
-    `probabilities` need not sum to one: the verifier renormalises them.
+    `probabilities` need not sum to one: the verifier renormalises them. `error_bound` is how far scores
+    that the engine did not report could move the expected score.
     """
 
     probabilities: Sequence[float]
@@ -53,6 +57,19 @@ class Reading:
     prompt_tokens: int = 0
     computed_tokens: int = 0
     shortened: bool = False
+    output_tokens: int = 0
+    error_bound: float = 0.0
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """What a model wrote before it would give a score. `cut_off` says that it ran out of tokens."""
+
+    text: str
+    prompt_tokens: int = 0
+    computed_tokens: int = 0
+    output_tokens: int = 0
+    cut_off: bool = False
 
 
 @runtime_checkable
@@ -61,8 +78,19 @@ class Backend(Protocol):
 
     - `check_scale(scale)` and `check_frames()` raise `ValueError` if the model cannot serve them.
     - `session()` gives a backend that keeps each prompt's stem computed until its next call.
+    - `analyse`, as in `Analyst`, allows `reasoning_tokens`.
+    - `identity`, a string that names the model and every setting that changes its replies, allows a `cache`.
     """
 
     def read(self, prompts: Sequence[Prompt], scale: Scale) -> Sequence[Reading]:
         """Give one reading a prompt, in order, or raise `VerifierError`."""
+        ...
+
+
+@runtime_checkable
+class Analyst(Protocol):
+    """Anything that can write an analysis. It needs no logprobs."""
+
+    def analyse(self, prompts: Sequence[Prompt], max_tokens: int, seeds: Sequence[int]) -> Sequence[Analysis]:
+        """Sample a reply to each prompt at temperature 1, from its seed, or raise `VerifierError`."""
         ...

@@ -1,5 +1,6 @@
 """Exact score probabilities from a transformers model in this process."""
 
+import copy
 import logging
 import threading
 from collections.abc import Iterator, Sequence
@@ -13,9 +14,10 @@ import torch
 from ...errors import VerifierError, check_count
 from ...scale import Scale
 from ...trajectory import Frame
-from ..base import Prompt, Reading
+from ..base import Analysis, Prompt, Reading
 from .decoder import Computed, Decoder, Memory
 from .encoding import Encoded, PromptEncoder, sees_frames
+from .generation import sample_analyses
 from .head import ScoreHead
 from .loading import LoadedModel, ModelSource
 from .plan import Tokens
@@ -61,6 +63,10 @@ class TransformersBackend:
         with self._scoring():
             return choose_engine(model, self.encoder.tokenizer)
 
+    @cached_property
+    def identity(self) -> str | None:
+        return self.source.identity and f"transformers {self.source.identity} {self.encoder.max_tokens}"
+
     def check_scale(self, scale: Scale) -> None:
         """Check the scale against the tokenizer and only then load the weights."""
         self.encoder.score_ids(scale)
@@ -79,6 +85,13 @@ class TransformersBackend:
             read = _Session(self, keeps_stems=False).read([prompts[index] for index in batch], scale)
             readings.update(zip(batch, read, strict=True))
         return [readings[index] for index in range(len(prompts))]
+
+    def analyse(self, prompts: Sequence[Prompt], max_tokens: int, seeds: Sequence[int]) -> list[Analysis]:
+        with self._scoring():
+            encoder = copy.copy(self.encoder)
+            encoder.max_tokens -= max_tokens
+            encoded = encoder.encode(prompts, _Session(self, keeps_stems=False)._frame_tokens)
+            return sample_analyses(self.source.model, self.source.processor, encoder, encoded, seeds, max_tokens)
 
     @contextmanager
     def _scoring(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ _DTYPES = {
     **dict.fromkeys(["bfloat16", "bf16", torch.bfloat16], torch.bfloat16),
     **dict.fromkeys(["float16", "fp16", torch.float16], torch.float16),
 }
+_MODEL_FILES = (".json", ".jinja", ".safetensors", ".bin", ".model", ".txt")
 
 
 class ModelSource:
@@ -35,6 +37,10 @@ class ModelSource:
     @cached_property
     def config(self) -> Any:
         return load_config(self.name)
+
+    @cached_property
+    def identity(self) -> str:
+        return f"{model_identity(self.name)} {self.device.type} {self.dtype}"
 
     @cached_property
     def processor(self) -> Any:
@@ -71,6 +77,8 @@ class ModelSource:
 class LoadedModel:
     """A model that its owner may be training. It scores in evaluation mode, with every PEFT adapter off."""
 
+    identity = None
+
     def __init__(self, model: Any, processor: Any) -> None:
         self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.config = self.model.config
@@ -105,6 +113,15 @@ def load_config(name: str) -> Any:
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise ValueError(f"cannot load model {name!r} from a folder or the Hub: {cause}") from error
+
+
+def model_identity(name: str) -> str:
+    """A Hub model's commit, or the size and date of each file in a folder: a name alone can outlive its weights."""
+    folder = Path(transformers.utils.cached_file(name, "config.json")).parent
+    if not os.path.isdir(name):
+        return f"{name}@{folder.name}"
+    files = sorted(path for path in folder.iterdir() if path.is_file() and path.suffix in _MODEL_FILES)
+    return ascii([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files])
 
 
 def _is_adapter(module: torch.nn.Module) -> bool:
