@@ -3,6 +3,7 @@
 import logging
 import math
 import warnings
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +16,8 @@ from .errors import VerifierError, VerifierWarning, check_choice, check_count
 from .prompts import Question
 from .reader import Usage
 from .shaping import SHAPINGS, interpolate, potential_rewards, sample_steps
-from .trajectory import Attempt, Trajectory, as_step
+from .steps import SplitText
+from .trajectory import Attempt, Step, Trajectory, as_step
 from .verifier import Verifier
 
 logger = logging.getLogger(__name__)
@@ -30,7 +32,8 @@ class GroupResult:
 
     `scores` has one number a trajectory before any weight: its score, preference or last progress, or NaN if it
     was not scored. `level` is the mean raw score, which unlike a preference can be compared across groups.
-    `error` says why the group was skipped.
+    `error` says why the group could not be scored. Where steps are paid their difference, `starts` has the
+    progress before the first.
     """
 
     rewards: list[NDArray[np.float64]]
@@ -40,6 +43,16 @@ class GroupResult:
     slot_bias: float | None = None
     usage: Usage = field(default_factory=Usage)
     error: str | None = None
+    starts: list[float | None] = field(default_factory=list)
+
+    @classmethod
+    def unscored(cls, group: Group, error: str | None = None) -> "GroupResult":
+        zeros = [np.zeros(len(trajectory.steps)) for trajectory in group]
+        return cls(zeros, np.full(len(group), np.nan), [None] * len(group), error=error)
+
+    @property
+    def scored(self) -> bool:
+        return not np.isnan(self.scores).all()
 
 
 class RewardModel:
@@ -52,9 +65,11 @@ class RewardModel:
         on_error: "raise", or "skip" to give a group that cannot be scored zeros throughout.
         schedule, pivots, aggregation, seed: the tournament's rules, as in `Verifier.rank`.
         frames: how many evenly spaced steps the process kind scores; the others are interpolated.
-        shaping: "additive" pays the progress itself, "potential" pays `gamma * progress[t] - progress[t - 1]`.
+        shaping: "additive" pays the progress itself, and is the default for frames. "difference" pays its change,
+            from the score of an empty attempt on, and is the default for text, whose author chooses how many steps
+            there are. "potential" pays `gamma * progress[t] - progress[t - 1]`.
         successful_only: the process kind gives zeros, at no cost, to a trajectory whose `success` is false.
-            The default is true for additive shaping, as in the paper, and false for potential shaping.
+            The default is true for additive shaping, as in the paper, and false for the others.
     """
 
     def __init__(
@@ -69,7 +84,7 @@ class RewardModel:
         aggregation: str = "least_squares",
         seed: int = 0,
         frames: int = 10,
-        shaping: str = "additive",
+        shaping: str | None = None,
         gamma: float = 0.99,
         successful_only: bool | None = None,
     ) -> None:
@@ -77,7 +92,7 @@ class RewardModel:
             raise ValueError(f"verifier must be a Verifier, not {verifier!r}")
         check_choice("mode", mode, MODES)
         check_choice("on_error", on_error, ("raise", "skip"))
-        check_choice("shaping", shaping, SHAPINGS)
+        check_choice("shaping", shaping, (*SHAPINGS, "difference", None))
         check_count("frames", frames, minimum=2)
         if not math.isfinite(weight):
             raise ValueError(f"weight must be finite, not {weight!r}")
@@ -102,9 +117,11 @@ class RewardModel:
         self.on_error = on_error
         self.rules = judging.TournamentRules(schedule, pivots, aggregation, seed)
         self.frames = frames
-        self.shaping = shaping
+        self.shaping = shaping or "additive"
+        self.text_shaping = shaping or "difference"
         self.gamma = gamma
-        self.successful_only = shaping == "additive" if successful_only is None else successful_only
+        self.successful_only = self.shaping == "additive" if successful_only is None else successful_only
+        self._successful_text_only = self.text_shaping == "additive" if successful_only is None else successful_only
 
     def __call__(self, groups: Sequence[Group]) -> list[list[NDArray[np.float64]]]:
         return [result.rewards for result in self.evaluate(groups)]
@@ -124,8 +141,7 @@ class RewardModel:
                 raise
             if len(groups) == 1:
                 logger.warning("the verifier failed, so a group of %d gets no reward: %s", len(groups[0]), error)
-                zeros = [np.zeros(len(trajectory.steps)) for trajectory in groups[0]]
-                return [GroupResult(zeros, np.full(len(zeros), np.nan), [None] * len(zeros), error=str(error))]
+                return [GroupResult.unscored(groups[0], str(error))]
         # One group's failure must not cost the others their rewards.
         return [self.evaluate([group])[0] for group in groups]
 
@@ -176,19 +192,23 @@ class RewardModel:
         scored = judging.score_questions(self.verifier.reader, self.verifier.backend, questions)
         return [self._shaped(group, scores, usage) for group, (scores, usage) in zip(groups, scored, strict=True)]
 
+    def _shaping_of(self, trajectory: Trajectory) -> str:
+        if _is_text(trajectory):
+            return self.text_shaping
+        if self.shaping == "difference":
+            raise ValueError('shaping="difference" starts from an empty text; for frames, use "potential"')
+        return self.shaping
+
     def _sampled(self, trajectory: Trajectory) -> list[int]:
-        if self.successful_only and trajectory.success is not None and not trajectory.success:
+        """The steps after which progress is scored; -1 is the start."""
+        successful_only = self._successful_text_only if _is_text(trajectory) else self.successful_only
+        if successful_only and trajectory.success is not None and not trajectory.success:
             return []
-        return sample_steps(len(trajectory.steps), self.frames).tolist()
+        start = [-1] if self._shaping_of(trajectory) == "difference" else []
+        return start + sample_steps(len(trajectory.steps), self.frames).tolist()
 
     def _progress_questions(self, trajectory: Trajectory) -> list[Question]:
-        sampled = self._sampled(trajectory)
-        if not sampled:
-            return []
-        # Frames between the samples are left out, but text is not: a later step makes no sense without it.
-        shown = [index for index, step in enumerate(trajectory.steps) if index in sampled or isinstance(step, str)]
-        steps = tuple(as_step(trajectory.steps[index]) for index in shown)
-        prefixes = (steps[: shown.index(index) + 1] for index in sampled)
+        prefixes = _prefixes(trajectory, self._sampled(trajectory))
         return [Question("progress", (Attempt(trajectory.task, prefix, trajectory.reference),)) for prefix in prefixes]
 
     def _shaped(self, group: Group, scores: NDArray[np.float64], usage: Usage) -> GroupResult:
@@ -198,17 +218,41 @@ class RewardModel:
             interpolate(len(trajectory.steps), sampled, share) if sampled else None
             for trajectory, sampled, share in zip(group, samples, shares, strict=True)
         ]
-        rewards = [self._step_rewards(trajectory, curve) for trajectory, curve in zip(group, curves, strict=True)]
+        starts = [float(share[0]) if -1 in sampled else None for sampled, share in zip(samples, shares, strict=True)]
+        rewards = [self._step_rewards(*each) for each in zip(group, curves, starts, strict=True)]
         last = np.array([np.nan if curve is None else curve[-1] for curve in curves])
-        return GroupResult(rewards, last, curves, level=mean_or_none(scores.tolist()), usage=usage)
+        # Differences add up to the last score, so that is the level that a policy can raise.
+        paid_for = [share if start is None else share[-1:] for share, start in zip(shares, starts, strict=True)]
+        level = mean_or_none(np.concatenate(paid_for).tolist())
+        return GroupResult(rewards, last, curves, level=level, usage=usage, starts=starts)
 
-    def _step_rewards(self, trajectory: Trajectory, progress: NDArray[np.float64] | None) -> NDArray[np.float64]:
+    def _step_rewards(
+        self, trajectory: Trajectory, progress: NDArray[np.float64] | None, start: float | None
+    ) -> NDArray[np.float64]:
         if progress is None:
             return np.zeros(len(trajectory.steps))
-        if self.shaping == "additive":
+        if start is not None:
+            return self.weight * np.diff(progress, prepend=start)
+        if self._shaping_of(trajectory) == "additive":
             return self.weight * progress
         terminated = trajectory.success if trajectory.terminated is None else trajectory.terminated
         return self.weight * potential_rewards(progress, self.gamma, bool(terminated))
+
+
+def _is_text(trajectory: Trajectory) -> bool:
+    return all(isinstance(step, str) for step in trajectory.steps)
+
+
+def _prefixes(trajectory: Trajectory, sampled: Sequence[int]) -> list[tuple[Step, ...]]:
+    """What the verifier is shown of the trajectory after each sampled step."""
+    if isinstance(trajectory, SplitText):
+        return [trajectory.shown(index + 1) for index in sampled]
+    if not sampled:
+        return []
+    # Frames between the samples are left out, but text is not: a later step makes no sense without it.
+    shown = [index for index, step in enumerate(trajectory.steps) if isinstance(step, str) or index in sampled]
+    steps = tuple(as_step(trajectory.steps[index]) for index in shown)
+    return [steps[: bisect_right(shown, index)] or ("",) for index in sampled]
 
 
 def mean_or_none(values: Sequence[Any]) -> float | None:

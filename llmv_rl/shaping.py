@@ -1,9 +1,13 @@
 """From progress at a few sampled steps to a reward at every step."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 SHAPINGS = ("additive", "potential")
+REDUCTIONS = ("last", "mean", "min")
+ROUNDING_NOISE = 1e-6
 
 
 def sample_steps(length: int, count: int) -> NDArray[np.int64]:
@@ -32,4 +36,38 @@ def standardize(rewards: ArrayLike) -> NDArray[np.float64]:
     """Centre on zero with unit deviation; a spread that is only rounding noise gives zeros."""
     values = np.asarray(rewards, dtype=float)
     deviation = values.std()
-    return (values - values.mean()) / deviation if deviation > 1e-6 else np.zeros_like(values)
+    return (values - values.mean()) / deviation if deviation > ROUNDING_NOISE else np.zeros_like(values)
+
+
+def reduce_progress(progress: NDArray[np.float64], steps: Sequence[str], reduction: str) -> float:
+    """One number for a text's step scores. None is above the last, which the text would get uncut.
+
+    A plain mean would pay for cutting up or repeating the best part. So a step counts by its length, for no more
+    than any later score, and only the first time that it is written.
+    """
+    if reduction != "mean":
+        return float(progress[-1] if reduction == "last" else progress.min())
+    kept = np.minimum.accumulate(progress[::-1])[::-1]
+    first = {step.strip(): index for index, step in reversed(list(enumerate(steps)))}
+    return float(np.average(kept[list(first.values())], weights=[len(step) or 1 for step in first]))
+
+
+def step_advantages(
+    changes: Sequence[NDArray[np.float64]], sizes: Sequence[Sequence[int]], scaled: bool
+) -> list[NDArray[np.float64]]:
+    """For each completion of a group, the advantage of each step's tokens, from its change and its token count.
+
+    It is the completion's lead over the group plus the step's lead over its completion. The second sums to zero
+    over a completion's tokens, so cutting or repeating moves credit about but adds none. `scaled` divides each by
+    its deviation in the group, and never magnifies the second more than the first.
+    """
+    totals = np.array([change.sum() for change in changes])
+    leads = standardize(totals) if scaled else totals - totals.mean()
+    within = [
+        change - np.average(change, weights=size if any(size) else None)
+        for change, size in zip(changes, sizes, strict=True)
+    ]
+    spread = max(totals.std(), np.sqrt(np.mean(np.concatenate(within) ** 2))) if scaled else 1.0
+    return [
+        lead + step / (spread if spread > ROUNDING_NOISE else np.inf) for lead, step in zip(leads, within, strict=True)
+    ]

@@ -21,8 +21,8 @@ def judged_text(prompt):
 
 
 def stated_quality(prompt):
-    """The last number that the judged attempt gives as `q=0.3`."""
-    return float(re.findall(r"q=([\d.]+|nan)", judged_text(prompt))[-1])
+    """The last number that the judged attempt gives as `q=0.3`; an empty attempt has 0."""
+    return float(re.findall(r"q=([\d.]+|nan)", judged_text(prompt) or "q=0")[-1])
 
 
 class ScriptedBackend:
