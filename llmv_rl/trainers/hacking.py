@@ -70,5 +70,5 @@ class HackingWatch:
                 f"possible reward hacking: the verifier's mean score rose from {before[0]:.2f} to {after[0]:.2f} "
                 f"while accuracy fell from {before[1]:.2f} to {after[1]:.2f}; read some completions",
                 RewardHackingWarning,
-                stacklevel=4,
+                stacklevel=8,
             )

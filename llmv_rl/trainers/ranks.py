@@ -1,12 +1,20 @@
 """Sharing values and failures among the ranks of a distributed run."""
 
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from itertools import count
 from typing import Any, TypeVar
 
 from ..errors import VerifierError
 
 T = TypeVar("T")
+
+WAIT_SECONDS = 1800  # As long as a collective waits.
+_ONE_CALL = threading.Lock()
+_OPENING = threading.Lock()
 
 
 class Ranks:
@@ -19,6 +27,10 @@ class Ranks:
         self._distributed = distributed
         self.index: int = distributed.get_rank() if active else 0
         self.count: int = distributed.get_world_size() if active else 1
+
+    def turn(self) -> AbstractContextManager[Any]:
+        """Held for a whole call, so that two threads cannot interleave their collectives."""
+        return _ONE_CALL if self.count > 1 else nullcontext()
 
     def gather(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank and give each all the results. If one raises, all raise, and none hangs."""
@@ -39,3 +51,63 @@ class Ranks:
         outcomes = [None] * self.count
         self._distributed.all_gather_object(outcomes, (result, failure))
         return outcomes
+
+
+class OverlappingRanks(Ranks):
+    """The ranks of one among several calls under way. `call` names it, the same on every rank."""
+
+    def __init__(self, gather: bool, call: Hashable) -> None:
+        super().__init__(gather)
+        self._call, self._exchanges = call, count()
+
+    def turn(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def _exchange(self, result: Any, failure: str | None) -> list[Any]:
+        with _OPENING:
+            post = _post_of(self._distributed, self._distributed.group.WORLD)
+        return post.exchange((self._call, next(self._exchanges)), (result, failure))
+
+
+class _Post:
+    """Carries overlapping calls' messages, which become ready in another order on each rank.
+
+    Every rank runs one and the same collective, one at a time, with whichever message it has ready, and sorts what
+    arrives by address. Its own gloo group keeps it clear of the trainer's collectives, and needs no current GPU,
+    which a new thread does not inherit.
+    """
+
+    def __init__(self, distributed: Any) -> None:
+        self._distributed, self._count = distributed, distributed.get_world_size()
+        self._group = distributed.new_group(backend="gloo")
+        self._sending, self._arrival = threading.Lock(), threading.Condition()
+        self._boxes: dict[Hashable, dict[int, Any]] = {}
+        self._fault: Exception | None = None
+
+    def exchange(self, address: Hashable, message: Any) -> list[Any]:
+        self._send(address, message)
+        with self._arrival:
+            self._arrival.wait_for(lambda: self._fault or len(self._boxes[address]) == self._count, WAIT_SECONDS)
+            box = self._boxes.pop(address, {})
+        if len(box) < self._count:
+            cause = self._fault or "every rank must create and call the same async rewards"
+            raise VerifierError(f"not every rank answered: {cause}") from self._fault
+        return [box[rank] for rank in range(self._count)]
+
+    def _send(self, address: Hashable, message: Any) -> None:
+        arrived: list[Any] = [None] * self._count
+        with self._sending:
+            try:
+                self._distributed.all_gather_object(arrived, (address, message), group=self._group)
+            except RuntimeError as error:  # A rank has died, which the calls that are waiting must hear too.
+                self._fault, arrived = error, []
+            with self._arrival:
+                for rank, (their_address, their_message) in enumerate(arrived):
+                    self._boxes.setdefault(their_address, {})[rank] = their_message
+                self._arrival.notify_all()
+
+
+@cache
+def _post_of(distributed: Any, world: Any) -> _Post:
+    """`world` is only the key: a new default group needs a new post."""
+    return _Post(distributed)
