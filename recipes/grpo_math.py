@@ -9,9 +9,6 @@ from llmv_rl import VerifierError
 from llmv_rl.errors import needs_extra
 
 with needs_extra("grpo"):
-    from transformers import PrinterCallback
-    from trl import GRPOTrainer
-
     from llmv_recipes.common.interrupts import EXIT_STATUS, StopRequest
     from llmv_recipes.common.run_folder import RunFolder
     from llmv_recipes.common.settings import fail, one_line_errors, parse_settings, say
@@ -19,10 +16,11 @@ with needs_extra("grpo"):
     from llmv_recipes.grpo.data import load_data
     from llmv_recipes.grpo.evaluation import evaluate
     from llmv_recipes.grpo.monitor import Monitor, latest_checkpoint
-    from llmv_recipes.grpo.policy import load_policy, load_tokenizer, trainer_config, use_the_cores
+    from llmv_recipes.grpo.policy import load_policy, load_tokenizer, use_the_cores
     from llmv_recipes.grpo.rewards import build_rewards, restore_hacking_watch
     from llmv_recipes.grpo.rollouts import RolloutWriter
     from llmv_recipes.grpo.settings import MAY_CHANGE, GrpoSettings
+    from llmv_recipes.grpo.trainer import build_trainer
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -46,14 +44,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if settings.save_rollouts:
             rewards[RolloutWriter(run.path, step, settings.require_box)] = 0.0
 
-    trainer = GRPOTrainer(
-        model=policy,
-        processing_class=tokenizer,
-        reward_funcs=list(rewards),
-        args=trainer_config(settings, run.path, list(rewards.values())),
-        train_dataset=train_problems,
-    )
-    trainer.remove_callback(PrinterCallback)
+    trainer = build_trainer(settings, run.path, step, policy, tokenizer, rewards, train_problems)
 
     say(f"Resuming {run.path} from step {step}." if checkpoint else f"Writing to {run.path}.")
     with open_log(run, settings.wandb) as log, StopRequest() as stop:

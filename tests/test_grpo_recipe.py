@@ -155,6 +155,31 @@ def test_a_finished_run_is_kept_can_be_extended_and_refuses_other_settings(flags
     assert len(steps) == 2 and [row["step"] for row in metrics(tmp_path / "run")] == [0, 1, 2]
 
 
+def test_the_process_mode_credits_steps_and_shows_them_across_a_resume(flags, tmp_path):
+    arguments = flags("--mode=process", "--split=lines", "--max-new-tokens=200", "--only-tied-groups", "--eval-size=0")
+    grpo_math.main([*arguments, "--max-steps=1"])
+    grpo_math.main(arguments)
+    rows = metrics(tmp_path / "run")
+    assert max(row["verifier/steps"] for row in rows) > 1
+    for row in rows:
+        assert (row["reward_std"], row["verifier/skipped_groups"], row["verifier/only_gradient_share"]) == (0, 0, 1)
+        assert row["grad_norm"] > 0
+    shown = [json.loads(line) for line in (tmp_path / "run" / "steps.jsonl").read_text().splitlines()]
+    assert [(row["step"], row["completion"]) for row in shown if row["part"] == 1] == [(1, 0), (1, 1), (2, 0), (2, 1)]
+
+
+def test_two_processes_credit_steps_and_log_a_table(flags, tmp_path):
+    arguments = flags("--mode=process", "--groups-per-step=3", "--wandb", "--eval-size=0", "--max-steps=1")
+    subprocess.run([*launcher(2), RECIPE, *arguments, "--show-steps=12"], env=ENVIRONMENT, check=True, timeout=300)
+    [file] = (tmp_path / "run" / "wandb").glob("offline-*/files/media/table/verifier/step_table*.json")
+    table = json.loads(file.read_text())
+    rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+    assert rows == [json.loads(line) for line in (tmp_path / "run" / "steps.jsonl").read_text().splitlines()]
+    # The middle group lies on both ranks.
+    assert np.reshape([row["advantage"] for row in rows], (3, 4)).std(axis=1) == pytest.approx([1, 1, 1])
+    assert metrics(tmp_path / "run")[0]["grad_norm"] > 0
+
+
 def test_two_processes_train_with_a_group_split_between_them(flags, tmp_path):
     arguments = flags("--groups-per-step=3", "--wandb")
     subprocess.run([*launcher(2), RECIPE, *arguments], env=ENVIRONMENT, check=True, timeout=300)
@@ -174,6 +199,7 @@ def test_two_processes_train_with_a_group_split_between_them(flags, tmp_path):
         ("--max-steps=0", "--max-steps must be at least 1"),
         ("--beta=nan", "--beta must be finite"),
         ("--beta=0 --correct-weight=0 --format-weight=0", "no reward"),
+        ("--only-tied-groups --correct-weight=0", "leaves the other groups"),
         ("--train-data=missing.jsonl", "missing.jsonl does not exist"),
         ("--eval-data=columns.csv", "no column 'answer'"),
         ("--criteria=columns.csv", "no criteria found"),

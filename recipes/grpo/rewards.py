@@ -56,6 +56,7 @@ def build_rewards(settings: GrpoSettings, policy: Any, tokenizer: Any) -> dict[C
         pivots=settings.pivots,
         aggregation=settings.aggregation,
         seed=settings.seed,
+        frames=settings.max_completion_steps,
     )
     verifier_reward = VerifierReward(
         model,
@@ -64,6 +65,8 @@ def build_rewards(settings: GrpoSettings, policy: Any, tokenizer: Any) -> dict[C
         standardize=settings.standardize,
         correctness=correct,
         other_rewards=[reward for reward, weight in rewards.items() if weight],
+        only_tied_groups=settings.only_tied_groups,
+        split=settings.split,
     )
     return rewards | {verifier_reward: settings.beta}
 

@@ -13,7 +13,7 @@ SELF = "self"
 # Changing these does not change what has been learnt so far, so a run may resume with other values.
 MAY_CHANGE = (
     *("max_steps", "eval_every", "save_every", "eval_batch_size", "wandb", "on_error", "min_mass", "threads"),
-    *("micro_batch_size", "gradient_checkpointing", "vllm_memory", "save_rollouts"),
+    *("micro_batch_size", "gradient_checkpointing", "vllm_memory", "save_rollouts", "show_steps"),
 )
 
 
@@ -52,7 +52,12 @@ class GrpoSettings:
     beta: float = setting(0.1, "the verifier's weight; 0 is the sparse baseline", 0)
 
     verifier: str = setting(SELF, "a Hub id, a folder, or 'self' for the policy's frozen base weights")
-    mode: Literal["tournament", "outcome"] = setting("tournament", "compare completions, or score each alone")
+    mode: Literal["tournament", "outcome", "process"] = setting(
+        "tournament", "compare completions, score each alone, or credit each step of each"
+    )
+    split: Literal["paragraphs", "lines"] = setting("paragraphs", "the process mode's steps")
+    max_completion_steps: int = setting(16, "in the process mode, more steps than this are merged", 2)
+    only_tied_groups: bool = setting(False, "do not score a group that has both right and wrong answers")
     criteria: str = setting("math", "a built-in name or a Markdown file")
     scale: Literal["letters", "digits", "yes_no"] = setting("letters", "the score tokens")
     repeats: int = setting(1, "K; odd repeats swap a pair's slots", 1)
@@ -71,11 +76,14 @@ class GrpoSettings:
     eval_batch_size: int = setting(64, "problems generated at once", 1)
     save_every: int = setting(1, "steps between checkpoints", 1)
     save_rollouts: bool = setting(False, "write the graded completions to rollouts.jsonl, for llmv audit")
+    show_steps: int = setting(2, "in the process mode, completions written to steps.jsonl, ten times a run", 0)
     wandb: bool = setting(False, "also log to Weights & Biases")
 
     def __post_init__(self) -> None:
         if not (self.correct_weight or self.format_weight or self.beta):
             raise ValueError("--correct-weight, --format-weight and --beta are all 0, so there is no reward")
+        if self.only_tied_groups and not self.correct_weight:
+            raise ValueError("--only-tied-groups leaves the other groups to --correct-weight, which is 0")
         if self.completions_per_step % self.processes:
             raise ValueError(
                 f"{self.completions_per_step} completions a step do not split over {self.processes} processes"
@@ -92,6 +100,10 @@ class GrpoSettings:
     @property
     def completions_per_step(self) -> int:
         return self.group_size * self.groups_per_step
+
+    @property
+    def credits_steps(self) -> bool:
+        return self.mode == "process" and self.beta > 0
 
     @property
     def processes(self) -> int:
