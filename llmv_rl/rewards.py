@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from . import judging
 from .errors import VerifierError, VerifierWarning, check_choice, check_count
 from .prompts import Question
-from .reader import Usage
 from .shaping import SHAPINGS, interpolate, potential_rewards, sample_steps
 from .steps import SplitText
 from .trajectory import Attempt, Step, Trajectory, as_step
+from .usage import Usage
 from .verifier import Verifier
 
 logger = logging.getLogger(__name__)
@@ -154,13 +154,8 @@ class RewardModel:
             "mean": mean_or_none([result.level for result in results]),
             "group_std": mean_or_none([scores.std() for scores in scored if len(scores)]),
             "slot_bias": mean_or_none([result.slot_bias for result in results]),
-            "mass": usage.mass / usage.prompts if usage.prompts else None,
             "failures": sum(result.error is not None for result in results),
-            "shortened": usage.shortened,
-            "prompts": usage.prompts,
-            "prompt_tokens": usage.prompt_tokens,
-            "computed_tokens": usage.computed_tokens,
-            "seconds": usage.seconds,
+            **usage.metrics(),
         }
         return {f"verifier/{name}": float(value) for name, value in values.items() if value is not None}
 

@@ -8,6 +8,7 @@ import sys
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ import torch
 from PIL import Image
 
 from llmv_rl import RewardModel, Verifier, VerifierError, VerifierReward
+from llmv_rl.backends.base import Analysis
+from llmv_rl.usage import Usage
 from support.scripted import ScriptedBackend, judged_text, stated_quality
 from support.tiny_models import saved, tiny_text_model, tiny_tokenizer
 
@@ -203,6 +206,28 @@ def test_only_tied_groups_are_scored_when_asked(mode):
     )
     assert {name: reward.metrics[f"verifier/{name}"] for name in expected} == pytest.approx(expected)
     assert reward(["a", "a"], ["q=0.1", "q=0.9"], right=[0, 1]) == [0, 0]
+
+
+class Metered(ScriptedBackend):
+    identity = "metered"
+
+    def read(self, prompts, scale):
+        readings = zip(super().read(prompts, scale), prompts, strict=True)
+        return [replace(reading, output_tokens=1, error_bound=stated_quality(p) / 100) for reading, p in readings]
+
+    def analyse(self, prompts, max_tokens, seeds):
+        return [Analysis("Hmm.", prompt_tokens=100, computed_tokens=30, output_tokens=5) for _ in prompts]
+
+
+def test_every_cost_is_logged_and_the_error_bound_is_the_largest(tmp_path):
+    verifier, logged = Verifier(Metered(), "answer", reasoning_tokens=8, cache=tmp_path / "cache"), {}
+    reward = VerifierReward(verifier, "outcome")
+    reward(list("aab"), ["q=0.2", "q=0.7", "q=0.4"], log_metric=logged.__setitem__)
+    assert logged.keys() >= {f"verifier/{name}" for name in Usage().metrics()}
+    expected = dict(prompt_tokens=330, cached_tokens=228, output_tokens=18, reasoning_tokens=15, error_bound=0.007)
+    assert {name: logged[f"verifier/{name}"] for name in expected} == pytest.approx(expected)
+    reward(list("aa"), ["q=0.2", "q=0.3"])
+    assert (logged["verifier/cache_hits"], reward.metrics["verifier/cache_hits"]) == (0, 1)
 
 
 def test_a_pickled_reward_gives_the_same_from_threads_and_inside_an_event_loop(tmp_path):

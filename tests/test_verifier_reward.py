@@ -127,6 +127,8 @@ def test_the_logged_metrics_by_hand():
         accuracy=1 / 8,
         hacking_alarm=0,
     )
+    expected["cached_tokens"] = expected["prompt_tokens"] - expected["computed_tokens"]
+    expected |= dict.fromkeys(("output_tokens", "reasoning_tokens", "cut_off_analyses", "cache_hits", "error_bound"), 0)
     assert logged == pytest.approx({f"verifier/{name}": value for name, value in expected.items()})
 
 

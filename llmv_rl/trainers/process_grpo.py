@@ -101,7 +101,8 @@ class ProcessGRPOTrainer(GRPOTrainer):
 
     def log(self, logs: dict[str, float], *others: Any, **settings: Any) -> None:
         pending, prefix = self._step_metrics[self.model.training], "" if self.model.training else "eval_"
-        logs.update({prefix + name: fmean(values) for name, values in pending.items()})
+        for name, values in pending.items():
+            logs[prefix + name] = max(values) if name.endswith("/error_bound") else fmean(values)
         pending.clear()
         super().log(logs, *others, **settings)
 

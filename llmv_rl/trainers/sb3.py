@@ -124,12 +124,14 @@ class VerifierCallback(BaseCallback):
                 self._log(result)
 
     def _log(self, result: GroupResult) -> None:
-        """Counts add up, and the rest are averaged, until the logger next writes."""
+        """Counts add up, the error bound is the largest and the rest are averaged, until the logger next writes."""
         metrics = {**self.reward_model.metrics([result]), "verifier/episodes": float(result.error is None)}
         metrics.pop("verifier/group_std", None)  # an episode is a group of one
         counts = {*self.reward_model.metrics([]), "verifier/episodes"}
         for name, value in metrics.items():
-            if name in counts:
+            if name == "verifier/error_bound":
+                self.logger.record(name, max(self.logger.name_to_value[name], value))
+            elif name in counts:
                 self.logger.record(name, self.logger.name_to_value[name] + value)
             else:
                 self.logger.record_mean(name, value)

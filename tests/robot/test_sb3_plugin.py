@@ -1,6 +1,7 @@
 import itertools
 import pickle
 import threading
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -92,6 +93,20 @@ def test_learners_sample_shaped_rewards_and_report_plain_ones(algorithm):
     reported = list(agent.ep_info_buffer)
     finished = env.history[: sum(episode["l"] for episode in reported)]
     assert len(reported) > 3 and sum(episode["r"] for episode in reported) == sum(step["reward"] for step in finished)
+
+
+def test_costs_add_up_in_the_log_and_the_error_bound_is_the_largest():
+    class Metered(Brightness):
+        def read(self, prompts, scale):
+            costs = dict(prompt_tokens=10, computed_tokens=4, output_tokens=1)
+            return [replace(r, error_bound=r.probabilities[-1] / 100, **costs) for r in super().read(prompts, scale)]
+
+    env, verifier = Painted(longest=1), Verifier(Metered(), "answer")
+    agent = make_agent([env])
+    agent.learn(5, VerifierCallback(RewardModel(verifier, "process", successful_only=False), TASK), log_interval=None)
+    expected = dict(prompt_tokens=50, cached_tokens=30, output_tokens=5, reasoning_tokens=0, cache_hits=0, mass=1)
+    expected["error_bound"] = max(step["progress"] for step in env.history) / 100
+    assert {name: agent.logger.name_to_value.get(f"verifier/{name}") for name in expected} == pytest.approx(expected)
 
 
 def test_works_across_processes_under_an_outer_time_limit():
