@@ -1,132 +1,179 @@
-"""The in-process scorer against one forward pass a prompt. See docs/performance.md."""
+"""The in-process scorer against one forward pass a prompt, vLLM and the bare matmuls. See docs/performance.md."""
 
 import argparse
+import copy
 import json
-import random
 import resource
-import statistics
 import sys
-import time
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
 import transformers
-from workloads import TEXT_WORKLOADS, Recorder, Texts, Workload, episodes, qwen_vl_processor, random_qwen3_8b
+from peers import Flat, Limit, Timing, Vllm, largest_error, timed
+from workloads import TEXT_WORKLOADS, Recorder, Rounds, Texts, Workload, episodes, qwen_vl_processor, random_qwen3_8b
 
 from llmv_rl import RewardModel, Verifier
-from llmv_rl.backends.local.backend import TransformersBackend
 from llmv_rl.errors import VerifierWarning
-from llmv_rl.scale import SCALES
 
 TOLERANCE = {"float32": 1e-4, "bfloat16": 0.05}
+# Dense bfloat16, from NVIDIA's data sheets, by the name that the driver gives.
+PEAK_TFLOPS = {"NVIDIA H100 80GB HBM3": 989, "NVIDIA H200": 989}
+VLLM_SETTINGS = {"enable_prefix_caching": True, "enforce_eager": True, "max_model_len": 4096, "max_logprobs": 128}
+
+Figures = dict[str, float]
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = [*TEXT_WORKLOADS, "frames", "scaling"]
-    parser.add_argument("--workloads", nargs="+", choices=names, default=["tournament", "frames", "scaling"])
+    names = [*TEXT_WORKLOADS, "frames", "scaling", "precision"]
+    parser.add_argument("--workloads", nargs="+", choices=names, default=["tournament", "outcome", "steps", "frames"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--device", default="cpu", help="cuda times Qwen3-8B's shapes with --model's tokenizer")
-    parser.add_argument("--dtype", choices=TOLERANCE, help="float32 on the CPU, bfloat16 on CUDA")
+    parser.add_argument("--dtype", choices=TOLERANCE, help="bfloat16 where the hardware has it, or else float32")
     parser.add_argument("--data", type=Path, help="a MATH file to cut the text from")
     parser.add_argument("--groups", type=int, default=1, help="groups or episodes in each workload")
     parser.add_argument("--runs", type=int, default=3, help="interleaved runs, of which the median is reported")
     parser.add_argument("--flat-prompts", type=int, default=8, help="text prompts a run for the flat peer; 0 for all")
+    parser.add_argument("--vllm-python", help="the Python of an environment with vLLM's CPU build")
+    parser.add_argument("--vllm-settings", type=json.loads, default={}, help="JSON: other arguments for vllm.LLM")
+    parser.add_argument("--profile", action="store_true", help="also show where the scorer's time goes")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
-    args.dtype = args.dtype or ("float32" if args.device == "cpu" else "bfloat16")
+    if min(args.groups, args.runs) < 1 or args.flat_prompts < 0:
+        parser.error("--groups and --runs must be at least 1, and --flat-prompts at least 0")
+    if args.vllm_python and args.device != "cpu":
+        parser.error("--vllm-python needs --device cpu: vLLM cannot load the random weights that CUDA is timed with")
+    has_bfloat16 = args.device != "cpu" or torch.cpu._is_avx512_bf16_supported()
+    args.dtype = args.dtype or ("bfloat16" if has_bfloat16 else "float32")
     return args
 
 
-def load(args: argparse.Namespace, vision: bool) -> Any:
-    if args.device == "cpu":
-        name = args.vision_model if vision else args.model
-        return Verifier.from_pretrained(name, device="cpu", dtype=args.dtype).backend
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    model = random_qwen3_8b(len(tokenizer), vision, args.device, getattr(torch, args.dtype))
+@lru_cache(maxsize=1)
+def load(name: str, vision: bool, device: str, dtype: str) -> Any:
+    if device == "cpu":
+        return Verifier.from_pretrained(name, device="cpu", dtype=dtype).backend
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = random_qwen3_8b(len(tokenizer), vision, device, getattr(torch, dtype))
     return Verifier.from_model(model, qwen_vl_processor(tokenizer, model.config) if vision else tokenizer).backend
 
 
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    started = time.perf_counter()
-    result = work()  # Scores come back to the host, so the device has finished.
-    return time.perf_counter() - started, result
-
-
-def against_flat(backend: Any, workload: Workload, args: argparse.Namespace) -> dict[str, float]:
-    """The flat peer reads a sample of the same prompts, and its time is scaled up by their tokens."""
-    flat = TransformersBackend(backend.source)
-    flat.engine = None
-    scale, rng = SCALES["letters"], random.Random(0)
-    ours, theirs, errors = [], [], []
+def against_peers(backend: Any, workload: Workload, vllm: Vllm | None, args: argparse.Namespace) -> Figures:
+    warm_up = Recorder(backend)
+    replace(workload, groups=workload.groups[:1]).run(warm_up)
+    peers: dict[str, Callable[[Rounds], Timing]] = {"flat": Flat(backend, args.flat_prompts)}
+    if vllm is not None:
+        peers["vllm"] = vllm
+    for peer in peers.values():
+        peer([warm_up.rounds[0][:6]])
+    ours, limit = [], None
+    theirs: dict[str, list[Timing]] = {}
     for _ in range(args.runs):
         recorder = Recorder(backend)
         seconds, results = timed(partial(workload.run, recorder))
-        usage = RewardModel.metrics(results)
-        if workload.mode == "process":
-            # One criterion's prefixes: every length once, since a frame costs more than its tokens suggest.
-            sample = recorder.record[::3] if args.flat_prompts else recorder.record
-        else:
-            sample = rng.sample(recorder.record, min(args.flat_prompts or sys.maxsize, len(recorder.record)))
-        flat_seconds, readings = timed(partial(flat.read, [prompt for prompt, _ in sample], scale))
         ours.append(seconds)
-        theirs.append(flat_seconds * usage["verifier/prompt_tokens"] / sum(r.prompt_tokens for r in readings))
-        scores = [scale.expectation([r.probabilities for r in each]) for each in ([r for _, r in sample], readings)]
-        errors.append(float(abs(scores[0] - scores[1]).max()))
-    if not max(errors) <= TOLERANCE[args.dtype]:
-        raise SystemExit(f"the scores differ from the flat peer's by {max(errors):.2g}, so no speed is reported")
-    return {
-        "vs_flat": statistics.median(theirs) / statistics.median(ours),
-        "seconds": statistics.median(ours),
-        "flat_seconds": statistics.median(theirs),
-        "max_error": max(errors),
-        **{name: usage[f"verifier/{name}"] for name in ("prompts", "prompt_tokens", "computed_tokens")},
-    }
+        if limit is None and not recorder.rounds[0][0][0].frames:
+            peers["limit"] = limit = Limit(backend, recorder.rounds)
+        for name, peer in peers.items():
+            timing = peer(recorder.rounds)
+            if timing.error is not None and not timing.error <= TOLERANCE[args.dtype]:
+                raise SystemExit(f"the {name} peer's scores differ by {timing.error:.2g}, so no speed is reported")
+            theirs.setdefault(name, []).append(timing)
+    usage = RewardModel.metrics(results)
+    figures = {"seconds": median(ours)}
+    figures |= {name: usage[f"verifier/{name}"] for name in ("prompts", "prompt_tokens", "computed_tokens")}
+    for name, timings in theirs.items():
+        figures |= peer_figures(name, timings, median(ours))
+    if limit is not None:
+        figures |= {"distinct_tokens": limit.tokens, "tflops": limit.operations / median(ours) / 1e12}
+        if args.device != "cpu" and (peak := PEAK_TFLOPS.get(torch.cuda.get_device_name(args.device))):
+            figures["share_of_peak"] = figures["tflops"] / peak
+    return figures
 
 
-def scaling(backend: Any, workload: Workload, args: argparse.Namespace) -> dict[str, float]:
+def peer_figures(name: str, timings: list[Timing], our_seconds: float) -> Figures:
+    seconds = median(timing.seconds for timing in timings)
+    figures = {"share_of_limit" if name == "limit" else f"vs_{name}": seconds / our_seconds, f"{name}_seconds": seconds}
+    if errors := [timing.error for timing in timings if timing.error is not None]:
+        figures["max_error" if name == "flat" else f"{name}_error"] = max(errors)
+    if timings[0].computed_tokens is not None:
+        figures[f"{name}_tokens"] = timings[0].computed_tokens
+    return figures
+
+
+def scaling(backend: Any, workload: Workload, args: argparse.Namespace) -> Figures:
     """Ten times the groups against the first tenth of them, which is timed before and after."""
     tenth = replace(workload, groups=workload.groups[: args.groups])
+    tenth.run(backend)
     before, _ = timed(partial(tenth.run, backend))
     low_peak = peak_memory(args.device)
     seconds, _ = timed(partial(workload.run, backend))
     high_peak = peak_memory(args.device)
     after, _ = timed(partial(tenth.run, backend))
-    return {"time_ratio": 2 * seconds / (before + after), "memory_ratio": high_peak / low_peak, "seconds": seconds}
+    figures = {"time_ratio": 2 * seconds / (before + after), "memory_ratio": high_peak / low_peak}
+    return figures | {"seconds": seconds, "peak_gigabytes": high_peak / 1e9}
 
 
 def peak_memory(device: str) -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss if device == "cpu" else torch.cuda.max_memory_allocated()
+    if device != "cpu":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def measure(name: str, args: argparse.Namespace) -> dict[str, float]:
-    backend = load(args, vision=name == "frames")
-    if name == "frames":
-        workload = Workload("process", "robot", episodes(args.groups))
-    elif name == "scaling":
-        workload = TEXT_WORKLOADS["tournament"](Texts(backend.encoder.tokenizer, args.data), 10 * args.groups)
-    else:
-        workload = TEXT_WORKLOADS[name](Texts(backend.encoder.tokenizer, args.data), args.groups)
-    first = workload.groups[0][0]
-    Verifier(backend, "answer", min_mass=0).score("Warm up", [first.steps[:1]])
-    return (scaling if name == "scaling" else against_flat)(backend, workload, args)
+def precision(backend: Any, workload: Workload) -> Figures:
+    """How far the scorer's expected scores, and plain passes' in the same precision, are from float32 passes'."""
+    recorder = Recorder(backend)
+    workload.run(recorder)
+    prompts, ours = zip(*(pair for each in recorder.rounds for pair in each), strict=True)
+    wide = Verifier.from_model(copy.deepcopy(backend.source.model).float(), backend.source.processor).backend
+    flat, exact = (Flat(each, 0).read(prompts) for each in (backend, wide))
+    truth = [reading.probabilities for reading in exact]
+    return {"max_error": largest_error(ours, truth), "flat_max_error": largest_error(flat, truth)}
+
+
+def show_profile(backend: Any, workload: Workload, device: str) -> None:
+    with torch.profiler.profile() as profile:
+        replace(workload, groups=workload.groups[:1]).run(backend)
+    order = "self_cpu_time_total" if device == "cpu" else "self_device_time_total"
+    print(profile.key_averages().table(sort_by=order, row_limit=20, max_name_column_width=50), file=sys.stderr)
 
 
 def main() -> None:
     args = parse()
     warnings.filterwarnings("ignore", "only .* is on the scale", VerifierWarning)
-    report = {}
-    # Peak memory never falls, so scaling goes before anything else can raise it.
-    for name in sorted(args.workloads, key=lambda name: name != "scaling"):
-        report[name] = measure(name, args)
-        line = ", ".join(f"{key} {value:.6g}" for key, value in report[name].items())
-        print(f"{name}: {line}", file=sys.stderr if args.json else sys.stdout, flush=True)
+    report: dict[str, Figures] = {}
+    engines: dict[bool, Vllm] = {}
+    with ExitStack() as stack:
+        # Peak memory never falls, so scaling goes before anything else can raise it. Frames need another model.
+        for name in sorted(args.workloads, key=lambda name: (name != "scaling", name == "frames")):
+            vision = name == "frames"
+            model = args.vision_model if vision and args.device == "cpu" else args.model
+            backend = load(model, vision, args.device, args.dtype)
+            if vision:
+                workload = Workload("process", "robot", episodes(args.groups))
+            else:
+                texts, count = Texts(backend.encoder.tokenizer, args.data), 10 if name == "scaling" else 1
+                workload = TEXT_WORKLOADS.get(name, TEXT_WORKLOADS["tournament"])(texts, count * args.groups)
+            if name == "scaling":
+                report[name] = scaling(backend, workload, args)
+            elif name == "precision":
+                report[name] = precision(backend, workload)
+            else:
+                if args.vllm_python and vision not in engines:
+                    engine = Vllm(args.vllm_python, backend, VLLM_SETTINGS | args.vllm_settings)
+                    engines[vision] = stack.enter_context(closing(engine))
+                report[name] = against_peers(backend, workload, engines.get(vision), args)
+            line = ", ".join(f"{key} {value:.6g}" for key, value in report[name].items())
+            print(f"{name}: {line}", file=sys.stderr if args.json else sys.stdout, flush=True)
+            if args.profile:
+                show_profile(backend, workload, args.device)
     if args.json:
         print(json.dumps(report))
 

@@ -17,6 +17,7 @@ from llmv_rl.scale import Scale
 from llmv_rl.tables import read_rows
 
 Groups = list[list[Trajectory]]
+Rounds = list[list[tuple[Prompt, Reading]]]
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,9 @@ class Texts:
         tasks = [self.cut(80) for _ in range(count)]
         return [[Trajectory(task, self.cut(tokens)) for _ in range(size)] for task in tasks]
 
+    def in_steps(self, count: int, steps: int, tokens: int) -> Groups:
+        return [[Trajectory(self.cut(80), [self.cut(tokens // steps) for _ in range(steps)])] for _ in range(count)]
+
 
 def episodes(count: int) -> Groups:
     rng = np.random.default_rng(0)
@@ -60,21 +64,28 @@ TEXT_WORKLOADS: dict[str, Callable[[Texts, int], Workload]] = {
     "tournament": lambda texts, groups: Workload("tournament", "math", texts.groups(groups, 8, 300)),
     "tournament_16": lambda texts, groups: Workload("tournament", "math", texts.groups(groups, 16, 512)),
     "outcome": lambda texts, groups: Workload("outcome", "math", texts.groups(8 * groups, 8, 300)),
+    "steps": lambda texts, groups: Workload("process", "math", texts.in_steps(groups, 10, 300)),
 }
 
 
 class Recorder:
-    """Passes prompts to a backend and keeps them with their readings, for a peer to repeat."""
+    """Passes prompts to a backend and keeps them with their readings, for a peer to repeat.
 
-    def __init__(self, backend: Any, record: list[tuple[Prompt, Reading]] | None = None) -> None:
-        self._backend = backend
-        self.record = [] if record is None else record
+    A session's second call depends on its first, so it goes in the next of the `rounds`.
+    """
+
+    def __init__(self, backend: Any, rounds: Rounds | None = None) -> None:
+        self._backend, self._calls = backend, 0
+        self.rounds = [] if rounds is None else rounds
         if hasattr(backend, "session"):
-            self.session = lambda: Recorder(backend.session(), self.record)
+            self.session = lambda: Recorder(backend.session(), self.rounds)
 
     def read(self, prompts: Sequence[Prompt], scale: Scale) -> list[Reading]:
         readings = self._backend.read(prompts, scale)
-        self.record += zip(prompts, readings, strict=True)
+        if self._calls == len(self.rounds):
+            self.rounds.append([])
+        self.rounds[self._calls] += zip(prompts, readings, strict=True)
+        self._calls += 1
         return readings
 
 

@@ -7,7 +7,7 @@ import torch
 
 from llmv_rl import RewardModel, Scale, Trajectory, Verifier, VerifierError
 from llmv_rl.backends.base import Prompt
-from llmv_rl.backends.local import attention, sharing
+from llmv_rl.backends.local import sharing
 from llmv_rl.backends.local.decoder import Decoder, Memory
 from llmv_rl.errors import VerifierWarning
 from support.independent import IndependentBackend
@@ -84,10 +84,9 @@ def random_tree(rng, count):
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_sliding", "qwen3_5_text"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_random_trees_with_kept_stems_equal_independent_passes(name, dtype, device, monkeypatch):
+def test_random_trees_with_kept_stems_equal_independent_passes(name, dtype, device):
     if dtype != torch.float32 and device == "cpu":
         pytest.skip("half precision is here for the CUDA kernel")
-    monkeypatch.setattr(attention, "MAX_GATHERED_KEYS", 150)
     model = tiny_text_model(name)[0].to(device, dtype)
     rng, memory = np.random.default_rng(0), Memory()
     pool = random_tree(rng, 40)
@@ -212,10 +211,10 @@ def test_running_out_of_memory_shrinks_the_batch():
     expected = verifier.score(TASK, SOLUTIONS)
 
     def limit(_, inputs):
-        if inputs[0].shape[1] > 150:
+        if inputs[0].numel() > 150:
             raise torch.OutOfMemoryError
 
-    verifier.backend.source.model.model.layers[1].register_forward_pre_hook(limit)
+    verifier.backend.source.model.get_input_embeddings().register_forward_pre_hook(limit)
     assert verifier.score(TASK, SOLUTIONS) == pytest.approx(expected, abs=1e-5)
     assert verifier.backend.batch_tokens == 128
 
@@ -269,24 +268,3 @@ def test_adapters_added_later_are_off_for_scoring_and_then_restored():
     assert np.array_equal(verifier.score(TASK, SOLUTIONS), before)
     assert torch.equal(policy(ids).logits, logits)
     assert model.training and [p.requires_grad for p in policy.parameters()] == trainable
-
-
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_sliding"])
-def test_the_layout_given_to_the_cuda_kernel_is_right(name, monkeypatch):
-    """On any machine, with the kernel's documented behaviour written out in its place."""
-
-    def plain_kernel(query, key, value, query_bounds, key_bounds, max_queries, max_keys, *, scale, **options):
-        assert (query_bounds.diff().max(), key_bounds.diff().max()) == (max_queries, max_keys)
-        outputs = []
-        for chain in range(len(query_bounds) - 1):
-            q = query[query_bounds[chain] : query_bounds[chain + 1]]
-            k, v = (each[key_bounds[chain] : key_bounds[chain + 1]].repeat_interleave(2, 1) for each in (key, value))
-            behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
-            hidden = (behind < 0) | (behind > options.get("window_size_left", len(k)))
-            weights = (scale * torch.einsum("qhd,khd->hqk", q, k)).masked_fill(hidden, -torch.inf).softmax(-1)
-            outputs.append(torch.einsum("hqk,khd->qhd", weights, v))
-        return [torch.cat(outputs)]
-
-    monkeypatch.setattr(attention, "_has_flash_kernel", lambda query: True)
-    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", plain_kernel)
-    test_random_trees_with_kept_stems_equal_independent_passes(name, torch.float32, "cpu", monkeypatch)

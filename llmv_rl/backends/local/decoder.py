@@ -26,18 +26,27 @@ class Decoder:
     def positions(self, sequence: Tokens) -> Tokens:
         return np.arange(len(sequence))[None] if self.frames is None else self.frames.positions(sequence)
 
-    def __call__(self, tokens: Tokens, positions: Tokens, **arguments: Any) -> torch.Tensor:
-        """The final hidden state of each token."""
+    def embed(self, tokens: Tokens) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
+        """Each token's embedding, which rows are frames', and what to add to those rows after the first layers."""
         ids = torch.from_numpy(tokens).to(self.model.device)
         embeddings = self.layers.get_input_embeddings()(ids.clamp(min=0))
-        if self.frames is not None and (tokens < 0).any():
-            features, *deeper = self.frames.features(tokens[tokens < 0]).to(embeddings.dtype)
-            embeddings[ids < 0] = features
-            if deeper:
-                arguments |= {"visual_pos_masks": (ids < 0)[None], "deepstack_visual_embeds": deeper}
-        position_ids = torch.from_numpy(np.ascontiguousarray(positions)).to(ids.device)
-        position_ids = position_ids if len(position_ids) == 1 else position_ids[:, None]
-        return self.layers(inputs_embeds=embeddings[None], position_ids=position_ids, **arguments).last_hidden_state[0]
+        rows, deeper = torch.from_numpy(np.flatnonzero(tokens < 0)).to(ids.device), []
+        if self.frames is not None and len(rows):
+            embeddings[rows], *deeper = self.frames.features(tokens[tokens < 0]).to(embeddings.dtype)
+        return embeddings, rows, deeper
+
+    def position_ids(self, positions: Tokens) -> torch.Tensor:
+        ids = torch.from_numpy(np.ascontiguousarray(positions)).to(self.model.device)
+        return ids if len(ids) == 1 else ids[:, None]
+
+    def __call__(self, tokens: Tokens, positions: Tokens, **arguments: Any) -> torch.Tensor:
+        """The final hidden state of each token, from the model's own forward pass."""
+        embeddings, _, deeper = self.embed(tokens)
+        if deeper:
+            is_frame = torch.from_numpy(tokens < 0).to(embeddings.device)
+            arguments |= {"visual_pos_masks": is_frame[None], "deepstack_visual_embeds": deeper}
+        output = self.layers(inputs_embeds=embeddings[None], position_ids=self.position_ids(positions), **arguments)
+        return output.last_hidden_state[0]
 
 
 @dataclass(frozen=True)

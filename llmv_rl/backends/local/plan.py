@@ -35,9 +35,13 @@ class PrefixPlan:
         """A [queries, keys] mask of which node may attend to which."""
         return (keys <= queries[:, None]) & (queries[:, None] < self.subtree_end[keys])
 
+    def seen_by(self, queries: Tokens, keys: Tokens) -> tuple[Tokens, Tokens]:
+        """For each key, where the run of the sorted `queries` that may attend to it starts and stops."""
+        return np.searchsorted(queries, keys), np.searchsorted(queries, self.subtree_end[keys])
+
     def leading_to(self, targets: Tokens, among: Tokens) -> NDArray[np.bool_]:
         """Which nodes of `among` lie on the path to one of the sorted `targets`."""
-        return np.searchsorted(targets, among) < np.searchsorted(targets, self.subtree_end[among])
+        return np.less(*self.seen_by(targets, among))
 
 
 def common_prefix(first: Tokens, second: Tokens) -> int:

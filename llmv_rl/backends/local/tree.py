@@ -1,14 +1,13 @@
 """Prefix sharing for models in which only attention mixes tokens: the whole tree as one packed sequence."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from .attention import TREE_ATTENTION, KeyValues, TreePass
 from .decoder import Computed, Decoder, Memory
+from .layers import has_plain_layers, run_layers
 from .plan import PrefixPlan, Tokens, plan_prefixes
 
 
@@ -33,20 +32,18 @@ def run_tree(
     store: KeyValues = dict(memory.state or {})
     read_nodes, read_of_sequence = np.unique(reads, return_inverse=True)
     hidden = []
-    with _attention(decoder.layers.config, TREE_ATTENTION):
-        for fresh in np.array_split(pending, -(-len(pending) // batch_tokens)):
-            window = np.union1d(held, fresh)
-            retain = window[kept[window] | (plan.subtree_end[window] > fresh[-1] + 1)]
-            tree_pass = TreePass(plan, held, fresh, retain, store, decoder.model.device)
-            states = decoder(plan.tokens[fresh], positions[:, fresh], use_cache=False, tree_pass=tree_pass)
-            hidden.append(states[torch.from_numpy(np.flatnonzero(np.isin(fresh, read_nodes)))])
-            held = retain
-    rows = torch.from_numpy(np.flatnonzero(kept[held]))
-    state = {layer: (key[rows], value[rows]) for layer, (key, value) in store.items()}
+    forward = run_layers if has_plain_layers(decoder) else _run_model
+    for fresh in np.array_split(pending, -(-len(pending) // batch_tokens)):
+        window = np.union1d(held, fresh)
+        retain = window[kept[window] | plan.leading_to(pending[pending > fresh[-1]], window)]
+        tree_pass = TreePass(plan, held, fresh, retain, read_nodes, store, decoder.model.device)
+        hidden.append(forward(decoder, plan.tokens[fresh], positions[:, fresh], tree_pass))
+        held = retain
+    # After the last pass no path is open, so the store holds the stems and nothing else.
     return Computed(
         torch.cat(hidden)[torch.from_numpy(read_of_sequence)],
         _tokens_charged(plan, pending, reads),
-        Memory(list(stems), state),
+        Memory(list(stems), store),
     )
 
 
@@ -56,12 +53,12 @@ def _tokens_charged(plan: PrefixPlan, computed: Tokens, reads: Tokens) -> Tokens
     return np.bincount(order[np.searchsorted(reads[order], computed)], minlength=len(reads))
 
 
-@contextmanager
-def _attention(config: Any, implementation: str) -> Iterator[None]:
+def _run_model(decoder: Decoder, tokens: Tokens, positions: Tokens, tree_pass: TreePass) -> torch.Tensor:
+    config = decoder.layers.config
     # The model may be a policy's too, so its own attention is put back.
     original = config._attn_implementation
-    config._attn_implementation = implementation
+    config._attn_implementation = TREE_ATTENTION
     try:
-        yield
+        return decoder(tokens, positions, use_cache=False, tree_pass=tree_pass)[tree_pass.read_rows]
     finally:
         config._attn_implementation = original

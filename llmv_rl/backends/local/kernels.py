@@ -1,0 +1,71 @@
+"""The steps of a decoder layer in plain PyTorch, and the choice of faster ones for a device."""
+
+import warnings
+from functools import cache
+from typing import Any
+
+import torch
+from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
+
+from ...errors import VerifierWarning
+from .blocks import Blocks
+
+
+class Kernels:
+    """States are [tokens, width]; queries, keys and values are [tokens, heads, head size].
+
+    A step may overwrite its first argument, and never a weight.
+    """
+
+    def project(self, states: torch.Tensor, layer: Any) -> torch.Tensor:
+        return linear(states, layer.weight, layer.bias)
+
+    def add_projection(self, residual: torch.Tensor, states: torch.Tensor, layer: Any) -> torch.Tensor:
+        residual.addmm_(states, layer.weight.T)
+        return residual if layer.bias is None else residual.add_(layer.bias)
+
+    def gated(self, states: torch.Tensor, gate: Any, up: Any) -> torch.Tensor:
+        return silu(self.project(states, gate), inplace=True).mul_(self.project(states, up))
+
+    def normalize(self, states: torch.Tensor, norm: Any) -> torch.Tensor:
+        """Leaves `states` as they are."""
+        return rms_norm(states, norm.weight.shape, norm.weight.to(states.dtype), norm.variance_epsilon)
+
+    def rotate(self, heads: torch.Tensor, norm: Any, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        """Each head's norm, if any, then the rotary embedding. `cos` and `sin` are [tokens, head size / 2]."""
+        heads = heads if norm is None else self.normalize(heads, norm)
+        (low, high), cos, sin = heads.chunk(2, dim=-1), cos[:, None], sin[:, None]
+        return torch.cat([(low * cos).addcmul_(high, sin, value=-1), (high * cos).addcmul_(low, sin)], dim=-1)
+
+    def block_size(self, query: torch.Tensor, key: torch.Tensor) -> int:
+        return 128
+
+    def attend(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, blocks: Blocks, scale: float
+    ) -> torch.Tensor:
+        output = torch.empty_like(query, memory_format=torch.contiguous_format)
+        for span, rows, mask in blocks.masked:
+            inputs = (query[span], key.index_select(0, rows), value.index_select(0, rows))
+            q, k, v = (tensor.transpose(0, 1)[None] for tensor in inputs)
+            attended = scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale, enable_gqa=True)
+            output[span] = attended[0].transpose(0, 1)
+        return output
+
+
+@cache
+def kernels_for(device: torch.device) -> Kernels:
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return Kernels()
+    try:
+        from .triton_kernels import TritonKernels
+
+        return TritonKernels.tried_on(device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton may be missing, or the C compiler that it needs, and has no one error for it.
+        warnings.warn(
+            f"Triton does not run here ({error}); scoring with plain PyTorch, which is exact but slower",
+            VerifierWarning,
+            stacklevel=2,
+        )
+        return Kernels()
