@@ -14,6 +14,7 @@ from ...text import shorten, token_breaker
 from ...trajectory import Frame
 from ..base import Excerpt, Part, Prompt
 from .plan import Tokens, common_prefix
+from .tokenizing import PieceTokenizer
 
 FrameTokens = Callable[[Frame], Tokens]
 SHORTEST_EXCERPT = 48
@@ -40,6 +41,7 @@ class PromptEncoder:
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self.max_tokens = max_tokens
         self.opening, self.frame_placeholder, self.closing = _chat_frame(processor)
+        self._ids_of_texts = PieceTokenizer(self.tokenizer)
         added = self.tokenizer.added_tokens_decoder.values()
         self._as_text = token_breaker(t.content for t in added if t.special or re.fullmatch(r"[<\[].*[>\]]", t.content))
 
@@ -100,8 +102,7 @@ class PromptEncoder:
     def _tokenize(self, prompts: Sequence[Sequence[str | Frame]], frame_tokens: FrameTokens) -> list[Tokens]:
         # Text is tokenised in whole runs, because tokens merge across the boundaries of its parts.
         texts = list(dict.fromkeys(piece for pieces in prompts for piece in pieces if isinstance(piece, str)))
-        batch = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        ids = {text: np.array(found, dtype=np.int64) for text, found in zip(texts, batch["input_ids"], strict=True)}
+        ids = dict(zip(texts, self._ids_of_texts(texts), strict=True))
         return [np.concatenate([ids[p] if isinstance(p, str) else frame_tokens(p) for p in each]) for each in prompts]
 
     def _ids_of(self, spelling: str) -> list[int]:

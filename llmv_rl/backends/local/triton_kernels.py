@@ -67,7 +67,7 @@ def _tile(query: torch.Tensor, key: torch.Tensor) -> tuple[int, int, int, int]:
 
 
 @triton.jit
-def _gate_kernel(gates: Any, ups: Any, count: Any, at_once: tl.constexpr) -> None:
+def _gate_kernel(gates: tl.tensor, ups: tl.tensor, count: tl.tensor, at_once: tl.constexpr) -> None:
     at = tl.program_id(0).to(tl.int64) * at_once + tl.arange(0, at_once)
     gate = tl.load(gates + at, at < count).to(tl.float32)
     up = tl.load(ups + at, at < count).to(tl.float32)
@@ -76,11 +76,11 @@ def _gate_kernel(gates: Any, ups: Any, count: Any, at_once: tl.constexpr) -> Non
 
 @triton.jit
 def _rotate_kernel(
-    states: Any,
-    weights: Any,
-    cosines: Any,
-    sines: Any,
-    epsilon: Any,
+    states: tl.tensor,
+    weights: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    epsilon: tl.tensor,
     heads: tl.constexpr,
     half: tl.constexpr,
     padded_heads: tl.constexpr,
@@ -102,18 +102,18 @@ def _rotate_kernel(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _attend_kernel(
-    queries: Any,
-    keys: Any,
-    values: Any,
-    outputs: Any,
-    bounds: Any,
-    rows: Any,
-    firsts: Any,
-    stops: Any,
-    horizons: Any,
-    depths: Any,
-    tokens: Any,
-    scale: Any,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    outputs: tl.tensor,
+    bounds: tl.tensor,
+    rows: tl.tensor,
+    firsts: tl.tensor,
+    stops: tl.tensor,
+    horizons: tl.tensor,
+    depths: tl.tensor,
+    tokens: tl.tensor,
+    scale: tl.tensor,
     key_heads: tl.constexpr,
     group: tl.constexpr,
     size: tl.constexpr,
