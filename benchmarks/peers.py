@@ -69,8 +69,10 @@ class Flat:
     def __call__(self, rounds: Rounds) -> Timing:
         sample = everything = [pair for each in rounds for pair in each]
         if self._sample and everything[0][0].frames:
-            # One criterion of one episode: every length once, since a frame costs more than its tokens suggest.
-            sample = [pair for pair in everything if pair[0].group == 0][::3]
+            # A frame costs more than its tokens suggest, so the sample has the mean length: a prefix and its mirror.
+            by_length = sorted(everything, key=lambda pair: len(pair[0].frames))
+            index = self._rng.randrange(len(by_length))
+            sample = [by_length[index], by_length[~index]]
         elif self._sample:
             sample = self._rng.sample(everything, min(self._sample, len(everything)))
         seconds, readings = timed(lambda: self.read([prompt for prompt, _ in sample]))

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import json
+import random
 import resource
 import sys
 import warnings
@@ -127,11 +128,12 @@ def peak_memory(device: str) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def precision(backend: Any, workload: Workload) -> Figures:
+def precision(backend: Any, workload: Workload, sample: int) -> Figures:
     """How far the scorer's expected scores, and plain passes' in the same precision, are from float32 passes'."""
     recorder = Recorder(backend)
     workload.run(recorder)
-    prompts, ours = zip(*(pair for each in recorder.rounds for pair in each), strict=True)
+    pairs = [pair for each in recorder.rounds for pair in each]
+    prompts, ours = zip(*random.Random(0).sample(pairs, min(sample or len(pairs), len(pairs))), strict=True)
     wide = Verifier.from_model(copy.deepcopy(backend.source.model).float(), backend.source.processor).backend
     flat, exact = (Flat(each, 0).read(prompts) for each in (backend, wide))
     truth = [reading.probabilities for reading in exact]
@@ -164,7 +166,7 @@ def main() -> None:
             if name == "scaling":
                 report[name] = scaling(backend, workload, args)
             elif name == "precision":
-                report[name] = precision(backend, workload)
+                report[name] = precision(backend, workload, args.flat_prompts)
             else:
                 if args.vllm_python and vision not in engines:
                     engine = Vllm(args.vllm_python, backend, VLLM_SETTINGS | args.vllm_settings)

@@ -1,5 +1,6 @@
 """Runs in vLLM's environment for `peers.Vllm`: pickled settings and then workloads come in, and timings go out."""
 
+import importlib
 import math
 import os
 import pickle
@@ -41,9 +42,7 @@ def score(engine: Any, rounds: list[list[Any]], spellings: list[list[int]]) -> t
 def main() -> None:
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # vLLM logs to the standard output, from the moment that it is imported.
-    import vllm
-
-    engine = vllm.LLM(**pickle.load(sys.stdin.buffer))
+    engine = importlib.import_module("vllm").LLM(**pickle.load(sys.stdin.buffer))
     pickle.dump("ready", replies)
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         pickle.dump(score(engine, *pickle.load(sys.stdin.buffer)), replies)

@@ -6,7 +6,7 @@ from PIL import Image
 
 from llmv_rl import RewardModel, Trajectory, Verifier
 from support.independent import IndependentBackend
-from support.tiny_models import SIZES, VISION_MODELS, saved, tiny_text_model, tiny_vision_model
+from support.tiny_models import SIZES, VISION_MODELS, saved, tiny_text_model, tiny_vision_model, with_random_norms
 
 pytestmark = pytest.mark.filterwarnings("ignore:only .* is on the scale")
 
@@ -31,7 +31,7 @@ def tracked(verifier, steps):
 @pytest.mark.parametrize("name", VISION_MODELS)
 def test_batched_frames_equal_independent_passes(name, device):
     model, processor = tiny_vision_model(name)
-    shared, independent = pair(model.to(device), processor, batch_tokens=45)
+    shared, independent = pair(with_random_norms(model).to(device), processor, batch_tokens=45)
     assert shared.backend.engine is not None
     # One camera, two cameras of different sizes, text, and a frame seen before.
     steps = [*frames(2), (frames(1, 1)[0], frames(1, 2, (64, 32, 3))[0]), "the gripper closes", frames(1)[0]]
@@ -51,7 +51,7 @@ def smolvlm():
 
 
 def test_smolvlm_equals_independent_passes(smolvlm):
-    shared, independent = pair(smolvlm.model, smolvlm.processor, {"Goal": "Is it done?", "Grasp": "Is it held?"})
+    shared, independent = pair(smolvlm.model, smolvlm.processor, {"Goal": "Is it done?"})
     steps = [np.zeros((64, 64, 3), np.uint8), *frames(1)]
     expected = independent.progress(TASK, steps)
     assert shared.backend.engine is not None

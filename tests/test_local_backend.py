@@ -12,7 +12,7 @@ from llmv_rl.backends.local.decoder import Decoder, Memory
 from llmv_rl.errors import VerifierWarning
 from support.independent import IndependentBackend
 from support.scripted import ScriptedBackend
-from support.tiny_models import TEXT_MODELS, VISION_MODELS, saved, tiny_text_model
+from support.tiny_models import TEXT_MODELS, VISION_MODELS, saved, tiny_text_model, with_random_norms
 
 pytestmark = pytest.mark.filterwarnings("ignore:only .* is on the scale")
 
@@ -22,7 +22,7 @@ SOLUTIONS = ["17 + 25 = 42, so \\boxed{42}", "17 + 25 = 32, so \\boxed{32}", "17
 
 def tiny_pair(name="qwen3", device="cpu", **settings):
     model, tokenizer = tiny_text_model(name)
-    reference = Verifier(IndependentBackend(model.to(device), tokenizer), min_mass=0)
+    reference = Verifier(IndependentBackend(with_random_norms(model).to(device), tokenizer), min_mass=0)
     return Verifier.from_model(model, tokenizer, min_mass=0, **settings), reference
 
 
@@ -54,10 +54,10 @@ def test_every_model_type_that_shares_is_tested():
 
 def test_a_real_model_equals_independent_passes(small_verifier):
     source = small_verifier.backend.source
-    independent = Verifier(IndependentBackend(source.model, source.processor))
+    backends = small_verifier.backend, IndependentBackend(source.model, source.processor)
     assert small_verifier.backend.engine is not None
-    assert small_verifier.score(TASK, SOLUTIONS) == pytest.approx(independent.score(TASK, SOLUTIONS), abs=1e-4)
-    rankings = [verifier.rank(TASK, SOLUTIONS[:3]) for verifier in (small_verifier, independent)]
+    criteria = {"Answer": "Is it right?", "Steps": "Is it valid?"}
+    rankings = [Verifier(backend, criteria).rank(TASK, SOLUTIONS[:3], pivots=1) for backend in backends]
     assert raw_scores(rankings[0]) == pytest.approx(raw_scores(rankings[1]), abs=1e-4)
 
 
@@ -82,12 +82,12 @@ def random_tree(rng, count):
     return sequences
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_sliding", "qwen3_5_text"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_sliding", "gemma3_text", "qwen3_5_text"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_random_trees_with_kept_stems_equal_independent_passes(name, dtype, device):
     if dtype != torch.float32 and device == "cpu":
         pytest.skip("half precision is here for the CUDA kernel")
-    model = tiny_text_model(name)[0].to(device, dtype)
+    model = with_random_norms(tiny_text_model(name)[0]).to(device, dtype)
     rng, memory = np.random.default_rng(0), Memory()
     pool = random_tree(rng, 40)
     with torch.no_grad():
@@ -133,7 +133,9 @@ def test_the_pivot_round_reuses_the_ring_rounds_prefixes():
         for each in (verifier, Verifier(WithoutSessions(), min_mass=0))
     )
     assert kept.scores == pytest.approx(forgotten.scores, abs=1e-5)
-    assert kept.usage.computed_tokens < 0.9 * forgotten.usage.computed_tokens
+    # At least four candidates meet a pivot anew, and each is then in slot A for the second time.
+    saved_tokens = forgotten.usage.computed_tokens - kept.usage.computed_tokens
+    assert saved_tokens > 4 * len(verifier.backend.encoder.tokenizer.encode(group[0].steps[0]))
 
 
 @pytest.mark.parametrize("mode", ["outcome", "tournament"])

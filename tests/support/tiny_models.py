@@ -33,6 +33,7 @@ HYBRID_EXPERTS = HYBRID | EXPERTS | dict(shared_expert_intermediate_size=32)
 
 TEXT_MODELS = {
     "llama": ("llama", {}),
+    "llama_biased": ("llama", dict(attention_bias=True, mlp_bias=True)),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
     "qwen3_sliding": ("qwen3", SLIDING | dict(use_sliding_window=True)),
@@ -125,6 +126,15 @@ def tiny_vision_model(name="qwen3_vl", seed=0):
         chat_template=CHAT_TEMPLATE,
     )
     return model, processor
+
+
+def with_random_norms(model):
+    """A new model's norms are all ones and its biases zeros, which would hide one that is dropped or misplaced."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.2 * torch.randn(len(parameter), generator=generator)
+    return model
 
 
 def saved(folder, model, processor):

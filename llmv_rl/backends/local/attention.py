@@ -7,8 +7,9 @@ import torch
 from transformers import AttentionInterface
 
 from .blocks import Blocks
-from .kernels import kernels_for
+from .kernels import Kernels
 from .plan import PrefixPlan, Tokens
+from .transfer import to_device
 
 TREE_ATTENTION = "llmv_prefix_tree"
 
@@ -30,15 +31,16 @@ class TreePass:
         retain: Tokens,
         reads: Tokens,
         store: KeyValues,
+        kernels: Kernels,
         device: torch.device,
     ) -> None:
-        self.kernels = kernels_for(device)
+        self.kernels = kernels
         self._plan, self._fresh, self._store = plan, fresh, store
         self._keys = np.concatenate([held, fresh])
         order, is_read = np.argsort(self._keys), np.isin(fresh, reads)
         self._reads = fresh[is_read]
-        self._retained_rows = torch.from_numpy(order[np.searchsorted(self._keys[order], retain)]).to(device)
-        self.read_rows = torch.from_numpy(np.flatnonzero(is_read)).to(device)
+        self._retained_rows = to_device(order[np.searchsorted(self._keys[order], retain)], device)
+        self.read_rows = to_device(np.flatnonzero(is_read), device)
         self._blocks: dict[tuple[int, int | None], Blocks] = {}
 
     def extend(self, layer: int, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

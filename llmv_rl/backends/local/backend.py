@@ -3,7 +3,7 @@
 import copy
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from ...errors import VerifierError, check_count
 from ...scale import Scale
 from ...trajectory import Frame
 from ..base import Analysis, Prompt, Reading
-from .decoder import Computed, Decoder, Memory
+from .decoder import Decoder, Memory
 from .encoding import Encoded, PromptEncoder, sees_frames
 from .generation import sample_analyses
 from .head import ScoreHead
@@ -46,6 +46,7 @@ class TransformersBackend:
         self.source = source
         self.batch_tokens = batch_tokens
         self.max_prompt_tokens = max_prompt_tokens
+        self._heads: dict[Scale, ScoreHead] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TransformersBackend, (self.source, self.batch_tokens, self.max_prompt_tokens)
@@ -69,7 +70,7 @@ class TransformersBackend:
 
     def check_scale(self, scale: Scale) -> None:
         """Check the scale against the tokenizer and only then load the weights."""
-        self.encoder.score_ids(scale)
+        self._head(scale)
         self.source.model  # noqa: B018
 
     def check_frames(self) -> None:
@@ -80,10 +81,13 @@ class TransformersBackend:
         return _Session(self, keeps_stems=True)
 
     def read(self, prompts: Sequence[Prompt], scale: Scale) -> list[Reading]:
+        batches = _batches(prompts)
+        with self._scoring():
+            # All are started before any is awaited, so the host prepares a batch while a GPU runs the one before.
+            started = [_Session(self, keeps_stems=False).start([prompts[i] for i in batch], scale) for batch in batches]
         readings: dict[int, Reading] = {}
-        for batch in _batches(prompts):
-            read = _Session(self, keeps_stems=False).read([prompts[index] for index in batch], scale)
-            readings.update(zip(batch, read, strict=True))
+        for batch, finish in zip(batches, started, strict=True):
+            readings.update(zip(batch, finish(), strict=True))
         return [readings[index] for index in range(len(prompts))]
 
     def analyse(self, prompts: Sequence[Prompt], max_tokens: int, seeds: Sequence[int]) -> list[Analysis]:
@@ -92,6 +96,11 @@ class TransformersBackend:
             encoder.max_tokens -= max_tokens
             encoded = encoder.encode(prompts, _Session(self, keeps_stems=False)._frame_tokens)
             return sample_analyses(self.source.model, self.source.processor, encoder, encoded, seeds, max_tokens)
+
+    def _head(self, scale: Scale) -> ScoreHead:
+        if scale not in self._heads:
+            self._heads[scale] = ScoreHead(self.encoder.score_ids(scale))
+        return self._heads[scale]
 
     @contextmanager
     def _scoring(self) -> Iterator[None]:
@@ -110,29 +119,38 @@ class _Session:
         self._memory = Memory()
 
     def read(self, prompts: Sequence[Prompt], scale: Scale) -> list[Reading]:
-        backend = self._backend
-        with backend._scoring():
-            head = ScoreHead(backend.encoder.score_ids(scale))
-            encoded = backend.encoder.encode(prompts, self._frame_tokens, self._keeps_stems)
-            if backend.engine is None:
-                log_probabilities = torch.cat([head.from_logits(self._plain_logits(each)[None]) for each in encoded])
-                charged = [len(each.tokens) for each in encoded]
-            else:
-                computed = self._run(backend.engine, encoded)
-                log_probabilities = head.from_hidden(self._decoder.model.get_output_embeddings(), computed.hidden)
-                charged, self._memory = computed.tokens.tolist(), computed.memory
-        probabilities, masses = log_probabilities.softmax(1).tolist(), log_probabilities.exp().sum(1).tolist()
-        return [
-            Reading(row, mass, len(each.tokens), cost, each.shortened)
-            for row, mass, each, cost in zip(probabilities, masses, encoded, charged, strict=True)
-        ]
+        with self._backend._scoring():
+            finish = self.start(prompts, scale)
+        return finish()
 
-    def _run(self, engine: Engine, encoded: Sequence[Encoded]) -> Computed:
+    def start(self, prompts: Sequence[Prompt], scale: Scale) -> Callable[[], list[Reading]]:
+        """Queue the work on the device, and give a function that waits for it."""
+        backend = self._backend
+        head = backend._head(scale)
+        encoded = backend.encoder.encode(prompts, self._frame_tokens, self._keeps_stems)
+        lengths, shortened = [len(each.tokens) for each in encoded], [each.shortened for each in encoded]
+        if backend.engine is None:
+            spelled = torch.cat([head.from_logits(self._plain_logits(each)[None]) for each in encoded])
+            charged = lengths
+        else:
+            spelled, charged = self._run(backend.engine, head, encoded)
+
+        def finish() -> list[Reading]:
+            log_probabilities = head.summed(spelled)
+            probabilities, masses = log_probabilities.softmax(1).tolist(), log_probabilities.exp().sum(1).tolist()
+            return [Reading(*fields) for fields in zip(probabilities, masses, lengths, charged, shortened, strict=True)]
+
+        return finish
+
+    def _run(self, engine: Engine, head: ScoreHead, encoded: Sequence[Encoded]) -> tuple[torch.Tensor, list[int]]:
+        model = self._decoder.model
         sequences, stems = [each.tokens for each in encoded], _stems_to_keep(encoded)
         while True:
-            budget = self._backend.batch_tokens or (16_384 if self._decoder.model.device.type == "cuda" else 1024)
+            budget = self._backend.batch_tokens or (16_384 if model.device.type == "cuda" else 1024)
             try:
-                return engine(self._decoder, sequences, stems, self._memory, budget)
+                computed = engine(self._decoder, sequences, stems, self._memory, budget)
+                self._memory = computed.memory
+                return head.from_hidden(model.get_output_embeddings(), computed.hidden), computed.tokens.tolist()
             except torch.OutOfMemoryError as error:
                 if budget <= SMALLEST_BATCH:
                     raise VerifierError(f"out of memory even in batches of {budget} tokens") from error

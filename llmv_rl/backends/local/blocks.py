@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from .plan import PrefixPlan, Tokens
+from .transfer import to_device
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,18 @@ class Blocks:
         cls, plan: PrefixPlan, queries: Tokens, keys: Tokens, size: int, window: int | None, like: torch.Tensor
     ) -> "Blocks":
         """`queries` are sorted nodes, and `keys` has the node of each row of the keys."""
-        columns = np.stack([*plan.seen_by(queries, keys), plan.depth[keys]]).astype(np.int32)
-        first, stop, key_depth = torch.from_numpy(columns).to(like.device)
-        starts = torch.arange(0, len(queries), size, device=like.device)[:, None]
-        needed = (first < stop) & (first < starts + size) & (starts < stop)
-        bounds = torch.nn.functional.pad(needed.sum(1).cumsum(0), (1, 0)).int()
-        rows = needed.nonzero()[:, 1].int()
+        starts, stops = plan.seen_by(queries, keys)
+        # A key has one entry for each of a run of blocks. They are counted here, so as not to wait for the device.
+        counts = np.where(starts < stops, (stops - 1) // size - starts // size + 1, 0)
+        entries, entry_to_block = int(counts.sum()), starts // size - (counts.cumsum() - counts)
+        columns = np.stack([starts, stops, plan.depth[keys], counts, entry_to_block]).astype(np.int32)
+        first, stop, key_depth, repeats, shift = to_device(columns, like.device)
+        rows = torch.repeat_interleave(repeats, output_size=entries)
+        block, order = (shift[rows] + torch.arange(entries, device=like.device)).sort(stable=True)
+        bounds = torch.searchsorted(block, torch.arange(-(-len(queries) // size) + 1, device=like.device)).int()
+        rows = rows[order]
         horizon = None if window is None else key_depth[rows] + window
-        depth = torch.from_numpy(plan.depth[queries].astype(np.int32)).to(like.device)
+        depth = to_device(plan.depth[queries].astype(np.int32), like.device)
         return cls(size, bounds, rows, first[rows], stop[rows], horizon, depth, like.dtype)
 
     @cached_property

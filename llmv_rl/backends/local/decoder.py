@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from .plan import Tokens
+from .transfer import to_device
 
 if TYPE_CHECKING:
     from .frames import FrameTable
@@ -28,15 +29,15 @@ class Decoder:
 
     def embed(self, tokens: Tokens) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
         """Each token's embedding, which rows are frames', and what to add to those rows after the first layers."""
-        ids = torch.from_numpy(tokens).to(self.model.device)
+        ids = to_device(tokens, self.model.device)
         embeddings = self.layers.get_input_embeddings()(ids.clamp(min=0))
-        rows, deeper = torch.from_numpy(np.flatnonzero(tokens < 0)).to(ids.device), []
+        rows, deeper = to_device(np.flatnonzero(tokens < 0), ids.device), []
         if self.frames is not None and len(rows):
             embeddings[rows], *deeper = self.frames.features(tokens[tokens < 0]).to(embeddings.dtype)
         return embeddings, rows, deeper
 
     def position_ids(self, positions: Tokens) -> torch.Tensor:
-        ids = torch.from_numpy(np.ascontiguousarray(positions)).to(self.model.device)
+        ids = to_device(positions, self.model.device)
         return ids if len(ids) == 1 else ids[:, None]
 
     def __call__(self, tokens: Tokens, positions: Tokens, **arguments: Any) -> torch.Tensor:

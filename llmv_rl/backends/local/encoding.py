@@ -68,7 +68,10 @@ class PromptEncoder:
         ]
         if not stems:
             return encoded
-        heads = self._tokenize([self._pieces(e.prompt.parts[: e.prompt.stem], None) for e in encoded], frame_tokens)
+        stem_parts = [each.prompt.parts[: each.prompt.stem] for each in encoded]
+        distinct = list(dict.fromkeys(stem_parts))
+        ids = self._tokenize([self._pieces(parts, None) for parts in distinct], frame_tokens)
+        heads = map(dict(zip(distinct, ids, strict=True)).__getitem__, stem_parts)
         # A stem's last token may merge with what follows it, and then differently the next time.
         return [replace(e, stem=common_prefix(head[:-1], e.tokens)) for e, head in zip(encoded, heads, strict=True)]
 

@@ -10,6 +10,7 @@ from PIL import Image
 
 from ...trajectory import Frame
 from .plan import Tokens
+from .transfer import to_device
 
 VISION_BATCH = 32
 _FEATURE_BITS = 24
@@ -63,7 +64,7 @@ class FrameTable:
         self._encode([entry for entry in entries if entry.features is None])
         features = [entry.features for entry in entries if entry.features is not None]
         starts = np.cumsum([0, *(each.shape[1] for each in features)])
-        return torch.cat(features, dim=1)[:, torch.from_numpy(starts[which] + offsets)]
+        return torch.cat(features, dim=1)[:, to_device(starts[which] + offsets, self._model.device)]
 
     def positions(self, sequence: Tokens) -> Tokens:
         """[1, tokens], or [3, tokens] for the Qwen models, which place image tokens in time, height and width."""

@@ -1,13 +1,10 @@
-"""The steps of a decoder layer in plain PyTorch, and the choice of faster ones for a device."""
+"""The steps of a decoder layer in plain PyTorch."""
 
-import warnings
-from functools import cache
 from typing import Any
 
 import torch
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
-from ...errors import VerifierWarning
 from .blocks import Blocks
 
 
@@ -24,8 +21,8 @@ class Kernels:
         residual.addmm_(states, layer.weight.T)
         return residual if layer.bias is None else residual.add_(layer.bias)
 
-    def gated(self, states: torch.Tensor, gate: Any, up: Any) -> torch.Tensor:
-        return silu(self.project(states, gate), inplace=True).mul_(self.project(states, up))
+    def gate(self, gates: torch.Tensor, ups: torch.Tensor) -> torch.Tensor:
+        return silu(gates, inplace=True).mul_(ups)
 
     def normalize(self, states: torch.Tensor, norm: Any) -> torch.Tensor:
         """Leaves `states` as they are."""
@@ -50,22 +47,3 @@ class Kernels:
             attended = scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale, enable_gqa=True)
             output[span] = attended[0].transpose(0, 1)
         return output
-
-
-@cache
-def kernels_for(device: torch.device) -> Kernels:
-    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        return Kernels()
-    try:
-        from .triton_kernels import TritonKernels
-
-        return TritonKernels.tried_on(device)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # Triton may be missing, or the C compiler that it needs, and has no one error for it.
-        warnings.warn(
-            f"Triton does not run here ({error}); scoring with plain PyTorch, which is exact but slower",
-            VerifierWarning,
-            stacklevel=2,
-        )
-        return Kernels()

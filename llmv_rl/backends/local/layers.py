@@ -56,9 +56,10 @@ def run_layers(decoder: Decoder, tokens: Tokens, positions: Tokens, tree_pass: T
         attended = tree_pass.attend(query, key, value, attention.scaling, _window(attention))
         states = kernels.add_projection(states, attended.flatten(1), to_output)
         normed = kernels.normalize(states, layer.post_attention_layernorm)
-        states = kernels.add_projection(states, kernels.gated(normed, gate, up), down)
+        gated = kernels.gate(kernels.project(normed, gate), kernels.project(normed, up))
+        states = kernels.add_projection(states, gated, down)
         if index < min(len(deeper), len(layers) - 1):  # A read is never a frame's token.
-            states[frame_rows] += deeper[index]
+            states.index_add_(0, frame_rows, deeper[index])
     return stack.norm(states)
 
 

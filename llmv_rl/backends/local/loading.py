@@ -87,13 +87,17 @@ class LoadedModel:
 
     @contextmanager
     def scoring(self) -> Iterator[None]:
-        modes = [(module, module.training) for module in self.model.modules()]
-        trainable = [(parameter, parameter.requires_grad) for parameter in self.model.parameters()]
-        if any(hasattr(parameter, "ds_id") or hasattr(parameter, "placements") for parameter, _ in trainable):
+        # One walk, as this runs for every round of a tournament while the GPU waits.
+        modules = list(self.model.modules())
+        parameters = [each for module in modules for each in module._parameters.values() if each is not None]
+        if any(hasattr(parameter, "ds_id") or hasattr(parameter, "placements") for parameter in parameters):
             raise ValueError("a sharded model (FSDP, ZeRO-3) cannot be the verifier; load one of its own")
         # Looked up on each use, since a trainer may add the adapters after the verifier is built.
-        adapters = [module for module, _ in modes if _is_adapter(module) and not module.disable_adapters]
-        self.model.eval()
+        adapters = _enabled_adapters(modules)
+        trainable = [(parameter, parameter.requires_grad) for parameter in parameters] if adapters else []
+        training = [module for module in modules if module.training]
+        for module in training:
+            module.training = False
         for adapter in adapters:
             adapter.enable_adapters(False)
         try:
@@ -101,8 +105,8 @@ class LoadedModel:
         finally:
             for adapter in adapters:
                 adapter.enable_adapters(True)
-            for module, training in modes:
-                module.training = training
+            for module in training:
+                module.training = True
             for parameter, requires_grad in trainable:
                 parameter.requires_grad_(requires_grad)
 
@@ -124,13 +128,14 @@ def model_identity(name: str) -> str:
     return ascii([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files])
 
 
-def _is_adapter(module: torch.nn.Module) -> bool:
+def _enabled_adapters(modules: list[Any]) -> list[Any]:
     if "peft" not in sys.modules:
-        return False
+        return []
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 
-    return isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
+    kinds = BaseTunerLayer | AuxiliaryTrainingWrapper
+    return [module for module in modules if isinstance(module, kinds) and not module.disable_adapters]
 
 
 def _device(device: Any) -> torch.device:

@@ -7,8 +7,10 @@ import torch
 
 from .attention import TREE_ATTENTION, KeyValues, TreePass
 from .decoder import Computed, Decoder, Memory
+from .kernel_choice import Heads, choose_kernels
 from .layers import has_plain_layers, run_layers
 from .plan import PrefixPlan, Tokens, plan_prefixes
+from .transfer import to_device
 
 
 def run_tree(
@@ -32,16 +34,18 @@ def run_tree(
     store: KeyValues = dict(memory.state or {})
     read_nodes, read_of_sequence = np.unique(reads, return_inverse=True)
     hidden = []
+    device = decoder.model.device
+    kernels = choose_kernels(device, decoder.layers.dtype, Heads.of(decoder.layers.config))
     forward = run_layers if has_plain_layers(decoder) else _run_model
     for fresh in np.array_split(pending, -(-len(pending) // batch_tokens)):
         window = np.union1d(held, fresh)
         retain = window[kept[window] | plan.leading_to(pending[pending > fresh[-1]], window)]
-        tree_pass = TreePass(plan, held, fresh, retain, read_nodes, store, decoder.model.device)
+        tree_pass = TreePass(plan, held, fresh, retain, read_nodes, store, kernels, device)
         hidden.append(forward(decoder, plan.tokens[fresh], positions[:, fresh], tree_pass))
         held = retain
     # After the last pass no path is open, so the store holds the stems and nothing else.
     return Computed(
-        torch.cat(hidden)[torch.from_numpy(read_of_sequence)],
+        torch.cat(hidden)[to_device(read_of_sequence, device)],
         _tokens_charged(plan, pending, reads),
         Memory(list(stems), store),
     )

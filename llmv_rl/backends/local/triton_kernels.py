@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
+import triton  # type: ignore
+import triton.language as tl  # type: ignore
 
 from .blocks import Blocks
 from .kernels import Kernels
@@ -14,14 +14,11 @@ _GATED_AT_ONCE = 4096
 
 
 class TritonKernels(Kernels):
-    @classmethod
-    def tried_on(cls, device: torch.device) -> "TritonKernels":
-        """Raises if no kernel can be built."""
-        _gate(*torch.ones(2, 16, device=device))
-        return cls()
-
-    def gated(self, states: torch.Tensor, gate: Any, up: Any) -> torch.Tensor:
-        return _gate(self.project(states, gate), self.project(states, up))
+    def gate(self, gates: torch.Tensor, ups: torch.Tensor) -> torch.Tensor:
+        count = gates.numel()
+        with torch.cuda.device_of(gates):
+            _gate_kernel[(triton.cdiv(count, _GATED_AT_ONCE),)](gates, ups, count, _GATED_AT_ONCE, num_warps=8)
+        return gates
 
     def rotate(self, heads: torch.Tensor, norm: Any, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         tokens, count, size = heads.shape
@@ -53,17 +50,11 @@ class TritonKernels(Kernels):
         return output
 
 
-def _gate(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    with torch.cuda.device_of(gate):
-        _gate_kernel[(triton.cdiv(gate.numel(), _GATED_AT_ONCE),)](gate, up, gate.numel(), _GATED_AT_ONCE, num_warps=8)
-    return gate
-
-
 def _tile(query: torch.Tensor, key: torch.Tensor) -> tuple[int, int, int, int]:
     """Query rows and keys at once, warps and pipeline stages, within the 99 KB of shared memory of any card."""
     small = query.dtype == torch.float32 or query.shape[2] > 128
-    lanes, *rest = (32, 16, 4, 2) if small else (64, 64, 4, 3)
-    return max(lanes, triton.next_power_of_2(query.shape[1] // key.shape[1])), *rest
+    lanes, keys_at_once, warps, stages = (32, 16, 4, 2) if small else (64, 64, 4, 3)
+    return max(lanes, triton.next_power_of_2(query.shape[1] // key.shape[1])), keys_at_once, warps, stages
 
 
 @triton.jit
