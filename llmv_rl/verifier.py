@@ -1,5 +1,6 @@
 """The verifier: expected scores over criteria and repeats, from any backend."""
 
+import inspect
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -127,6 +128,45 @@ class Verifier:
         backend = TransformersBackend(LoadedModel(model, tokenizer), batch_tokens, max_prompt_tokens)
         return cls(backend, criteria, **settings)
 
+    @classmethod
+    def from_server(
+        cls, base_url: str | Sequence[str], model: str | None = None, criteria: CriteriaSource = "math", **settings: Any
+    ) -> "Verifier":
+        """Score on a vLLM, SGLang or llama.cpp server, on several replicas of one, or on an OpenAI-compatible API.
+
+        `settings` are those of `Verifier` and of `llmv_rl.backends.served.server.ServerBackend`.
+        """
+        from .backends.served.server import ServerBackend
+
+        own, others = _divided(settings)
+        return cls(ServerBackend(base_url, model, **others), criteria, **own)
+
+    @classmethod
+    def from_vllm(cls, model: Any, criteria: CriteriaSource = "math", **settings: Any) -> "Verifier":
+        """Score with a vLLM engine in this process: one that is started for a Hub id or folder, or a `vllm.LLM`.
+
+        `settings` are those of `Verifier`, `max_prompt_tokens`, and those of `vllm.LLM`, except for `seed`.
+        """
+        with needs_extra("vllm"):
+            from .backends.vllm_engine import VllmBackend
+        own, others = _divided(settings)
+        return cls(
+            VllmBackend(os.fspath(model) if isinstance(model, os.PathLike) else model, **others), criteria, **own
+        )
+
+    @classmethod
+    def from_gemini(
+        cls, model: str = "gemini-2.5-flash", criteria: CriteriaSource = "math", **settings: Any
+    ) -> "Verifier":
+        """Score with Gemini on Vertex AI.
+
+        `settings` are those of `Verifier` and of `llmv_rl.backends.served.gemini.GeminiBackend`.
+        """
+        from .backends.served.gemini import GeminiBackend
+
+        own, others = _divided(settings)
+        return cls(GeminiBackend(model, **others), criteria, **own)
+
     def score(self, task: str, candidates: Sequence[Any], reference: str | None = None) -> NDArray[np.float64]:
         """Score each candidate by itself."""
         return self._scores([Question("pointwise", (each,)) for each in _attempts(task, candidates, reference)])
@@ -190,6 +230,12 @@ class Tracker:
         self._attempt = attempt
         self.usage += usage
         return float(scores[0])
+
+
+def _divided(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The verifier's own settings, and the backend's."""
+    own = {name: value for name, value in settings.items() if name in inspect.signature(Verifier).parameters}
+    return own, {name: value for name, value in settings.items() if name not in own}
 
 
 def _reasoner(analyst: object, reasoning_tokens: int, seed: int) -> Reasoner:

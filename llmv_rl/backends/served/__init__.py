@@ -1,0 +1,1 @@
+"""Models behind HTTP: our own servers, and hosted APIs."""

@@ -1,0 +1,93 @@
+"""A vLLM server, which gives the logprob of any token by its id."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from ...scale import Scale
+from ..base import SCORE_OPENING, Analysis, Prompt, Reading
+from ..template import AFTER, BEFORE, ChatFrame, runs
+from .engine import TokenizingEngine
+from .images import BLANK, chat_content
+from .replies import Refused, Result, by_score, probabilities, token_counts
+
+# Spelt out, or the model's own generation settings would apply.
+PLAIN_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+_NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+# The reply's start rides on the user's turn, since templates rewrite the think blocks of an assistant's.
+_CONTINUED = {"add_generation_prompt": False, "continue_final_message": True, **_NO_THINKING}
+
+
+class VllmEngine(TokenizingEngine):
+    def tokenize(self, text: str) -> list[tuple[int, str]]:
+        body = {"prompt": text, "add_special_tokens": False, "return_token_strs": True}
+        return self._call("/tokenize", body, lambda reply: list(zip(reply["tokens"], reply["token_strs"], strict=True)))
+
+    def render_marks(self) -> str:
+        return self._render(BEFORE + AFTER, add_generation_prompt=True, **_NO_THINKING)
+
+    def check_frames(self) -> None:
+        self._keeps_last_line_break  # noqa: B018
+
+    def read(self, prompt: Prompt, scale: Scale) -> Reading:
+        score_ids = self.score_ids(scale)
+        wanted = [token for spellings in score_ids for token in spellings]
+
+        def parse(reply: Any) -> Reading:
+            logprobs = reply["choices"][0]["logprobs"]
+            if prompt.frames:
+                named = {each["token"]: each["logprob"] for each in logprobs["content"][0]["top_logprobs"]}
+            else:
+                named = logprobs["top_logprobs"][0]
+            weights = probabilities([named[f"token_id:{token}"] for token in wanted])
+            scores = by_score(dict(zip(wanted, weights, strict=True)), score_ids)
+            return Reading(scores, sum(scores), **token_counts(reply.get("usage")))
+
+        asked = {"logprobs": True, "top_logprobs": len(wanted)} if prompt.frames else {"logprobs": len(wanted)}
+        options = {"max_tokens": 1, "logprob_token_ids": wanted, "return_tokens_as_token_ids": True}
+        return self._complete(prompt, asked | options, parse)
+
+    def analyse(self, prompt: Prompt, max_tokens: int, seed: int) -> Analysis:
+        def parse(reply: Any) -> Analysis:
+            choice = reply["choices"][0]
+            if prompt.frames:
+                # A reasoning parser may take all of it for thoughts, and leave the content null.
+                text = "".join(choice["message"].get(key) or "" for key in ("reasoning", "content"))
+            else:
+                text = "" + choice["text"]
+            return Analysis(text, cut_off=choice["finish_reason"] == "length", **token_counts(reply.get("usage")))
+
+        return self._complete(prompt, {"max_tokens": max_tokens, "seed": seed, "stop": [SCORE_OPENING]}, parse)
+
+    def _complete(self, prompt: Prompt, options: dict[str, Any], parse: Callable[[Any], Result]) -> Result:
+        body = {**PLAIN_SAMPLING, **self.served.extra_body, **options, "add_special_tokens": False}
+        if not prompt.frames:
+            return self._call("completions", body | {"prompt": chat_content(self.pieces(prompt))}, parse, prompt.group)
+        if not self._keeps_last_line_break and prompt.prefill[-1:].isspace():
+            raise ValueError(
+                "this model's chat template trims the line break after <score>, so on vLLM its frames need "
+                "scale='digits'; or serve it with SGLang, or use Verifier.from_vllm"
+            )
+        *question, ending = runs(prompt.parts, self.as_text)
+        content = chat_content([*question, f"{ending}{self.frame.closing}{self.as_text(prompt.prefill)}"])
+        body |= {"messages": [{"role": "user", "content": content}], **_CONTINUED}
+        return self._call("chat/completions", body, parse, prompt.group)
+
+    @cached_property
+    def _keeps_last_line_break(self) -> bool:
+        try:
+            rendered = self._render(chat_content([BEFORE, BLANK, f"{AFTER}\n"]), **_CONTINUED)
+        except Refused as error:
+            raise ValueError(f"{self.served.model} takes no frames: {error}") from None
+        around = ChatFrame.of(rendered)
+        if around.opening != self.frame.opening or not around.placeholder.strip():
+            raise ValueError("the server moves images out of their place in the text; add --interleave-mm-strings")
+        return rendered.endswith("\n")
+
+    def _render(self, content: Any, **options: Any) -> str:
+        body = {"messages": [{"role": "user", "content": content}], "add_special_tokens": False, **options}
+        tokens = self._call("/tokenize", body, lambda reply: reply["tokens"])
+        return self._call("/detokenize", {"tokens": tokens}, lambda reply: "" + reply["prompt"])
+
+    def _call(self, route: str, body: dict[str, Any], parse: Callable[[Any], Result], group: int = 0) -> Result:
+        return self.pool.call(route, {"model": self.served.model, **body}, parse, group)
