@@ -36,9 +36,9 @@ class ScoreCache:
         self.path = Path(path).expanduser().absolute()
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self._transaction("IMMEDIATE") as database:
-            owner, version, tables = (
+            owner, version, tables, page_size = (
                 database.execute(f"PRAGMA {name}").fetchone()[0]
-                for name in ("application_id", "user_version", "schema_version")
+                for name in ("application_id", "user_version", "schema_version", "page_size")
             )
             if (owner, tables) == (0, 0):
                 database.execute("CREATE TABLE entries (key BLOB PRIMARY KEY, value BLOB, digest BLOB) WITHOUT ROWID")
@@ -48,6 +48,8 @@ class ScoreCache:
                 raise VerifierError(f"{self.path} is another program's database, not a score cache")
             elif version > FORMAT_VERSION:
                 raise VerifierError(f"the score cache {self.path} was written by a newer llmv-rl (format {version})")
+            elif self.path.stat().st_size % page_size:  # SQLite would read the lost end of a page as zeros.
+                raise VerifierError(f"the score cache {self.path} is cut off; move it away to start anew")
 
     def get(self, keys: Iterable[bytes]) -> dict[bytes, Any]:
         found = {}

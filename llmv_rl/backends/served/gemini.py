@@ -1,6 +1,8 @@
 """Gemini on Vertex AI, the only place where it gives logprobs, and then only its likeliest tokens'."""
 
 import json
+import random
+import time
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -10,16 +12,19 @@ from ...scale import Scale
 from ..base import Analysis, Prompt, Reading
 from .dispatch import chains, dispatch, singly
 from .options import check_limits, checked_key, checked_url
-from .replies import Result, counts, parsing, refusal, summary, until_usable
+from .replies import Refused, Result, counts, is_passing, parsing, refusal, summary
 from .top_k import REPLY_TOKENS, TOP_K, conversation, read_top_k, whole_analysis
 from .trial import trial_prompt
 
 with needs_extra("gemini"):
     from google import genai
-    from google.auth.exceptions import GoogleAuthError
+    from google.auth.exceptions import GoogleAuthError, TransportError
     from google.genai import errors, types
 
     from .images import png
+
+LONGEST_WAIT_SECONDS = 120
+_JITTER = random.SystemRandom()  # The trainer's random state must not depend on the network.
 
 
 class GeminiBackend:
@@ -97,9 +102,9 @@ class GeminiBackend:
 
     @cached_property
     def _client(self) -> genai.Client:
-        retries = types.HttpRetryOptions(attempts=self._retries + 1, initial_delay=0.5, max_delay=8, jitter=0.25)
+        once = types.HttpRetryOptions(attempts=1)
         http = types.HttpOptions(
-            base_url=self._place["base_url"], timeout=round(self._timeout * 1000), retry_options=retries
+            base_url=self._place["base_url"], timeout=round(self._timeout * 1000), retry_options=once
         )
         project, location = self._place["project"], self._place["location"]
         try:
@@ -121,26 +126,33 @@ class GeminiBackend:
             automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True),
             **asked,
         )
+        request = partial(self._client.models.generate_content, model=self.model, contents=contents, config=config)
+        return self._with_retries(lambda: parse(request()))
+
+    def _with_retries(self, request: Callable[[], Result]) -> Result:
+        """The client's own retries cover neither a dropped connection nor `Retry-After`."""
         key = self._client._api_client.api_key  # It may have come from the environment.
-
-        def request() -> Result:
-            with parsing(self.model, key):
-                try:
-                    reply = self._client.models.generate_content(model=self.model, contents=contents, config=config)
-                except errors.APIError as error:
-                    if error.code in (408, 429) or error.code >= 500:
-                        raise self._gave_up(error, key) from None
+        for attempt in range(self._retries + 1):
+            asked_wait = ""
+            try:
+                with parsing(self.model, key):
+                    return request()
+            except Refused:
+                raise
+            except GoogleAuthError as error:
+                if not isinstance(error, TransportError):
+                    raise Refused(f"Vertex AI has no valid credentials: {summary(error, key)}") from None
+                cause = summary(error, key)
+            except errors.APIError as error:
+                if not is_passing(error.code):
                     raise refusal(self.model, error.code, summary(error.message, key)) from None
-                except (LookupError, TypeError, ValueError, AttributeError):
-                    raise  # The client choked on the body.
-                except Exception as error:  # Those of its HTTP and its authentication library share no other base.
-                    raise self._gave_up(error, key) from None
-                return parse(reply)
-
-        return until_usable(request, self._retries)
-
-    def _gave_up(self, error: Exception, key: str | None) -> VerifierError:
-        return VerifierError(f"{self.model} failed ({summary(repr(error), key)}), with up to {self._retries} retries")
+                cause, asked_wait = summary(error, key), getattr(error.response, "headers", {}).get("Retry-After", "")
+            except Exception as error:  # The client may use any of several HTTP libraries.
+                cause = summary(repr(error), key)
+            if attempt < self._retries:
+                backoff = min(0.5 * 2**attempt, 8) * _JITTER.uniform(0.75, 1)
+                time.sleep(min(int(asked_wait), LONGEST_WAIT_SECONDS) if asked_wait.isdecimal() else backoff)
+        raise VerifierError(f"{self.model} failed ({cause}), after {self._retries} retries")
 
 
 def _part(piece: Any) -> types.Part:

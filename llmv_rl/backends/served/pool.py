@@ -13,7 +13,7 @@ from typing import Any
 import openai
 
 from ...errors import VerifierError
-from .replies import Refused, Result, parsing, refusal, summary, until_usable
+from .replies import Refused, Result, is_passing, parsing, refusal, summary, until_usable
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Pool:
             reply = send(url, cast_to=bytes, options={"max_retries": retries})
         except openai.APIStatusError as error:
             status, message = error.status_code, summary(error.body or error.message, self._key)
-            if status in (408, 409, 429) or status >= 500:
+            if is_passing(status):
                 raise VerifierError(f"{url} failed (HTTP {status}: {message})") from None
             raise refusal(url, status, message) from None
         except openai.APIError as error:

@@ -26,6 +26,10 @@ class Refused(VerifierError):
     """Sending the same request again would not help."""
 
 
+def is_passing(status: int) -> bool:
+    return status in (408, 409, 429) or status >= 500
+
+
 def refusal(where: str, status: int, message: str) -> Refused:
     if status in (401, 403):
         cause = "refused the API key"
