@@ -1,6 +1,7 @@
 """What scoring cost."""
 
 from dataclasses import asdict, dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Usage:
     error_bound: float = 0.0
 
     def __add__(self, other: "Usage") -> "Usage":
-        totals = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        totals: dict[str, Any] = {name: value + getattr(other, name) for name, value in vars(self).items()}
         return Usage(**totals | {"error_bound": max(self.error_bound, other.error_bound)})
 
     def metrics(self) -> dict[str, float | None]:

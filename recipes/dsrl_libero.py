@@ -10,7 +10,7 @@ import contextlib
 import sys
 from collections.abc import Sequence
 
-from llmv_rl import RewardModel, Verifier, VerifierError
+from llmv_rl import RewardModel, VerifierError
 from llmv_rl.errors import needs_extra
 
 with needs_extra("libero"):
@@ -21,6 +21,7 @@ with needs_extra("libero"):
     from llmv_recipes.common.run_folder import RunFolder
     from llmv_recipes.common.settings import fail, one_line_errors, parse_settings, say
     from llmv_recipes.common.tracking import open_log
+    from llmv_recipes.common.verifier import TokenBudget
     from llmv_recipes.dsrl.settings import MAY_CHANGE, STAND_IN, Settings
     from llmv_recipes.dsrl.summary import summarise
     from llmv_recipes.dsrl.trainer import Stopped, Trainer
@@ -38,14 +39,9 @@ def build_task(settings: Settings) -> LiberoEnv:
 def build_rewards(settings: Settings, libero: LiberoEnv) -> RewardModel | None:
     if settings.weight == 0:
         return None
-    verifier = Verifier.from_pretrained(
-        settings.verifier,
-        settings.criteria,
-        scale=settings.scale,
-        repeats=settings.repeats,
-        device=settings.verifier_device or settings.device,
-        dtype=settings.verifier_dtype,
-    )
+    choice = settings.choice(settings.verifier, settings.verifier_device or settings.device, settings.verifier_dtype)
+    options = settings.reasoning_and_cache(settings.seed)
+    verifier = choice.load(settings.criteria, scale=settings.scale, repeats=settings.repeats, **options)
     verifier.check_frames()
     # The first success may be hours away, so find out now whether the model loads and answers on the scale.
     verifier.progress(libero.instruction, [libero.render()])
@@ -82,16 +78,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         except VerifierError as error:
             fail(f"{settings.verifier} cannot score a frame: {error}")
         policy = build_policy(settings, libero)
-        trainer = Trainer(settings, run, libero, policy, rewards, should_stop=lambda: stop.requested)
+        trainer = Trainer(settings, run, libero, policy, rewards, should_stop=lambda: stop.requested or budget.is_spent)
         run.start(trainer.position.step)
+        budget = TokenBudget(settings.token_budget, run.metrics())
 
     say(f"{'Resuming' if trainer.position.step else 'Starting'} {run.path}: {libero.instruction}")
     with contextlib.closing(libero), open_log(run, settings.wandb) as log, stop:
         try:
-            trainer.train(log)
+            trainer.train(budget.counting(log))
         except Stopped:
-            say(f"Saved at step {trainer.position.step}. Run the same command to resume.")
-            return EXIT_STATUS
+            advice = budget.notice if budget.is_spent else "Run the same command to resume."
+            say(f"Saved at step {trainer.position.step}. {advice}")
+            return 0 if budget.is_spent else EXIT_STATUS
         except VerifierError as error:
             fail(f"scoring failed: {error}. Saved at step {trainer.position.step}; rerun, or add --on-error skip")
 

@@ -13,11 +13,12 @@ with needs_extra("grpo"):
     from llmv_recipes.common.run_folder import RunFolder
     from llmv_recipes.common.settings import fail, one_line_errors, parse_settings, say
     from llmv_recipes.common.tracking import open_log
+    from llmv_recipes.common.verifier import TokenBudget
     from llmv_recipes.grpo.data import load_data
     from llmv_recipes.grpo.evaluation import evaluate
     from llmv_recipes.grpo.monitor import Monitor, latest_checkpoint
     from llmv_recipes.grpo.policy import load_policy, load_tokenizer, use_the_cores
-    from llmv_recipes.grpo.rewards import build_rewards, restore_hacking_watch
+    from llmv_recipes.grpo.rewards import build_rewards, load_verifier, restore_hacking_watch
     from llmv_recipes.grpo.rollouts import RolloutWriter
     from llmv_recipes.grpo.settings import MAY_CHANGE, GrpoSettings
     from llmv_recipes.grpo.trainer import build_trainer
@@ -34,11 +35,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         if step >= settings.max_steps and (summary := run.summary()):
             say(f"This run has already finished {step} steps; raise --max-steps to go on.")
             return report(summary, run)
+        budget = TokenBudget(settings.token_budget, [row for row in run.metrics() if row["step"] <= step])
+        if budget.is_spent and step < settings.max_steps:
+            fail(budget.notice)
         tokenizer = load_tokenizer(settings)
         train_problems, eval_problems = load_data(settings, tokenizer)
         use_the_cores(settings)
+        verifier = load_verifier(settings)  # A wrong name, address or key should not wait for the policy's weights.
         policy = load_policy(settings)
-        rewards = build_rewards(settings, policy, tokenizer)
+        rewards = build_rewards(settings, policy, tokenizer, verifier)
         run.start(step)
         restore_hacking_watch(rewards, run.metrics())
         if settings.save_rollouts:
@@ -48,7 +53,12 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     say(f"Resuming {run.path} from step {step}." if checkpoint else f"Writing to {run.path}.")
     with open_log(run, settings.wandb) as log, StopRequest() as stop:
-        monitor = Monitor(settings, log, stop, lambda: evaluate(trainer, eval_problems, settings))
+        monitor = Monitor(
+            settings,
+            budget.counting(log),
+            lambda: stop.requested or budget.is_spent,
+            lambda: evaluate(trainer, eval_problems, settings),
+        )
         trainer.add_callback(monitor)
         try:
             if step < settings.max_steps:
@@ -64,8 +74,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     step = max(step, trainer.state.global_step)
     if step < settings.max_steps:
-        say(f"Stopped with a checkpoint at step {step}. The same command resumes the run.")
-        sys.exit(EXIT_STATUS)
+        say(f"Stopped with a checkpoint at step {step}.")
+        say(budget.notice if budget.is_spent else "The same command resumes the run.")
+        sys.exit(0 if budget.is_spent else EXIT_STATUS)
 
     trainer.save_model(str(run.path / "adapter"))
     accuracies = [row["eval/accuracy"] for row in run.metrics() if "eval/accuracy" in row] or [None]

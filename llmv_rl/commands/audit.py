@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
         check_plot_path(args.plot)
     backend = flags.load_verifier(args, criteria[names[0]], scales[0]).backend
     verifiers = {
-        (name, scale): Verifier(backend, criteria[name], **flags.settings_of(args, scale))
+        (name, scale): Verifier(backend, criteria[name], **flags.settings_of(args, scale), **flags.helpers_of(args))
         for name, scale in product(criteria, scales)
     }
     journal = _journal_path(args)
@@ -66,9 +66,9 @@ def run(args: argparse.Namespace) -> int:
     reports.sort(key=merit, reverse=True)
     best = reports[0]
     if args.json:
-        print(json.dumps(best | {"code": _code(best), "others": reports[1:], "unreadable": unreadable}))
+        print(json.dumps(best | {"code": _code(best, args), "others": reports[1:], "unreadable": unreadable}))
     else:
-        print(_text(reports, unreadable))
+        print(_text(reports, unreadable, _code(best, args)))
     if args.plot:
         plot_audit(best, args.plot)
     # A finished audit is measured afresh next time: the model behind a name may have changed.
@@ -78,8 +78,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _journal_path(args: argparse.Namespace) -> Path:
     identity = (
-        args.model,
-        args.dtype,
+        flags.model_of(args),
         str(args.file.resolve()),
         args.criteria,
         args.scale,
@@ -89,7 +88,7 @@ def _journal_path(args: argparse.Namespace) -> Path:
     return Path("runs") / f"audit-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:12]}.jsonl"
 
 
-def _text(reports: list[dict[str, Any]], unreadable: list[str]) -> str:
+def _text(reports: list[dict[str, Any]], unreadable: list[str], code: str) -> str:
     lines = [render(reports[0])]
     if len(reports) + len(unreadable) > 1:
         lines += ["", "Every setting, best first; the table above is the first one's:"]
@@ -99,14 +98,18 @@ def _text(reports: list[dict[str, Any]], unreadable: list[str]) -> str:
             lines.append(f"  {accuracy:>5}  {report['verdict']:<10} {setting}")
         lines += [f"  {failure}" for failure in unreadable]
     heading = "To train with it:" if reports[0]["verdict"] == "usable" else "Do not train on it. The setting was:"
-    return "\n".join([*lines, "", heading, _code(reports[0])])
+    return "\n".join([*lines, "", heading, code])
 
 
-def _code(report: dict[str, Any]) -> str:
-    model, *settings = report["verifier"].items()
-    arguments = ", ".join(f"{name}={value!r}" for name, value in settings)
+def _code(report: dict[str, Any], args: argparse.Namespace) -> str:
+    constructor, backend = flags.choice_of(args).call()
+    settings = backend | report["verifier"]
+    first = settings.pop("base_url" if constructor == "from_server" else "model")
+    arguments = ", ".join(f"{name}={value!r}" for name, value in settings.items())
+    if args.analyst:
+        arguments += ", analyst=..."
     reference = ", reference_column='answer'" if report["use_reference"] else ""
     reward = f"VerifierReward(verifier, mode={report['mode']!r}{reference})"
     if report["videos"]:
         reward = "RewardModel(verifier, mode='process')"
-    return f"verifier = Verifier.from_pretrained({model[1]!r}, {arguments})\nreward = {reward}"
+    return f"verifier = Verifier.{constructor}({first!r}, {arguments})\nreward = {reward}"

@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
         require_references(tasks)
     criteria = load_criteria(args.criteria or flags.default_criteria(any(task.has_videos for task in tasks)))
     rules = judging.TournamentRules(args.schedule, args.pivots, "wins", args.seed, seat_by_content=False)
-    settings = (args.model, args.dtype, criteria, flags.settings_of(args, args.scale), args.frames, args.use_reference)
+    settings = (flags.model_of(args), criteria, flags.settings_of(args, args.scale), args.frames, args.use_reference)
     keys = [_key(task, (settings, asdict(rules))) for task in tasks]
     done = _resume(args.output, keys) if args.output else 0
     verifier = flags.load_verifier(args, criteria, args.scale)

@@ -14,6 +14,8 @@ import torch
 import yaml
 from transformers import HfArgumentParser
 
+from llmv_rl import VerifierError
+
 PRESETS = ("smoke", "cpu", "gpu", "paper")
 CONFIGS = Path(__file__).parent.parent / "configs"
 
@@ -27,7 +29,8 @@ def setting(default: Any, description: str, minimum: float | None = None) -> Any
 
 def parse_settings(kind: type[Settings], recipe: str, argv: Sequence[str] | None = None) -> Settings:
     """`kind` is a dataclass of `setting`s with a `preset` field; presets are `configs/<recipe>/<preset>.yaml`."""
-    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+    # A recipe's own flags come before those that it inherits.
+    fields = sorted(dataclasses.fields(kind), key=lambda field: field.name not in kind.__annotations__)  # type: ignore[arg-type]
     parser = _Parser(_flags_of(fields), prog=recipe, description=kind.__doc__, allow_abbrev=False)
     first_look = _Parser(prog=recipe, add_help=False, allow_abbrev=False)
     first_look.add_argument("--preset", choices=PRESETS)
@@ -71,7 +74,7 @@ def one_line_errors() -> Iterator[None]:
     """Report bad input as one line and exit with status 2."""
     try:
         yield
-    except (ValueError, OSError, ModuleNotFoundError) as error:
+    except (ValueError, OSError, ModuleNotFoundError, VerifierError) as error:
         fail(str(error))
 
 

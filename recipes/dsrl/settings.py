@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 
+from ..common import verifier
 from ..common.settings import setting
 
 STAND_IN = "stand-in"
@@ -14,11 +15,12 @@ STAND_IN = "stand-in"
 MAY_CHANGE = (
     *("max_steps", "assets", "device", "verifier_device", "on_error", "max_pending"),
     *("save_every", "video_stride", "save_rollouts", "wandb"),
+    *verifier.MAY_CHANGE,
 )
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(verifier.VerifierFlags):
     """DSRL-SAC on a LIBERO task, with a vision model's progress added to the sparse reward."""
 
     preset: str = setting("cpu", "smoke, cpu, gpu or paper; by default gpu if there is a CUDA device, else cpu")
@@ -74,6 +76,7 @@ class Settings:
     def __post_init__(self) -> None:
         if max(self.discount, self.tau) > 1:
             raise ValueError(f"--discount and --tau must be at most 1, not {self.discount} and {self.tau}")
+        self.check_verifier(self.verifier)
         cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
         devices = ["cpu", "cuda", *cards] if cards else ["cpu"]
         if self.device not in devices:

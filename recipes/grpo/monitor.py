@@ -9,7 +9,6 @@ from accelerate.utils import gather_object
 from tqdm.auto import tqdm
 from transformers import TrainerCallback
 
-from ..common.interrupts import StopRequest
 from ..common.settings import is_main_process
 from ..common.tracking import Log
 from .settings import GrpoSettings
@@ -19,9 +18,13 @@ _ON_THE_BAR = {"rewards/correct/mean": "correct", "verifier/mean": "verifier", "
 
 class Monitor(TrainerCallback):
     def __init__(
-        self, settings: GrpoSettings, log: Log, stop: StopRequest, evaluate: Callable[[], dict[str, float]]
+        self,
+        settings: GrpoSettings,
+        log: Log,
+        should_stop: Callable[[], bool],
+        evaluate: Callable[[], dict[str, float]],
     ) -> None:
-        self._settings, self._log, self._stop, self._evaluate = settings, log, stop, evaluate
+        self._settings, self._log, self._should_stop, self._evaluate = settings, log, should_stop, evaluate
         self._evaluation: dict[str, float] = {}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -39,9 +42,6 @@ class Monitor(TrainerCallback):
             self._evaluation = self._held_out(step)
         # A resumed trainer would go on with the checkpoint's interval, not the flag's.
         control.should_save = step % self._settings.save_every == 0 or step == args.max_steps
-        # A signal reaches the ranks at different moments, and they must stop at the same step.
-        if any(gather_object([self._stop.requested])):
-            control.should_save = control.should_training_stop = True
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "train_runtime" not in logs:
@@ -49,6 +49,9 @@ class Monitor(TrainerCallback):
             self._log(state.global_step, {"completions": completions, **logs, **self._evaluation})
             self._evaluation = {}
             self._bar.set_postfix({short: logs[name] for name, short in _ON_THE_BAR.items() if name in logs})
+            # Every step is logged before it is saved. Ranks hear of a signal at different moments, and must agree.
+            if any(gather_object([self._should_stop()])):
+                control.should_save = control.should_training_stop = True
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._bar.close()

@@ -14,7 +14,7 @@ from trl import GRPOConfig
 
 from llmv_rl.backends.local.loading import load_config
 
-from .settings import SELF, GrpoSettings
+from .settings import GrpoSettings
 
 
 def resolve_dtype(settings: GrpoSettings) -> str:
@@ -35,8 +35,6 @@ def use_the_cores(settings: GrpoSettings) -> None:
 
 def load_tokenizer(settings: GrpoSettings) -> Any:
     load_config(settings.model)
-    if settings.beta and settings.verifier != SELF:
-        load_config(settings.verifier)  # A mistyped name should not wait for the policy's weights.
     tokenizer = AutoTokenizer.from_pretrained(settings.model, padding_side="left")
     if not tokenizer.chat_template:
         raise ValueError(f"{settings.model} has no chat template; use an instruction-tuned model")

@@ -39,8 +39,10 @@ def completion_text(completion: Any) -> str:
     return "\n\n".join(completion_steps(completion))
 
 
-def build_rewards(settings: GrpoSettings, policy: Any, tokenizer: Any) -> dict[Callable[..., list[float]], float]:
-    """Each reward function with its weight. With beta at 0 no verifier is loaded."""
+def build_rewards(
+    settings: GrpoSettings, policy: Any, tokenizer: Any, verifier: Verifier | None
+) -> dict[Callable[..., list[float]], float]:
+    """Each reward function with its weight. Without `verifier`, the policy's base weights judge."""
     correct = CorrectnessReward(settings.require_box)
     rewards: dict[Callable[..., list[float]], float] = {
         correct: settings.correct_weight,
@@ -49,7 +51,10 @@ def build_rewards(settings: GrpoSettings, policy: Any, tokenizer: Any) -> dict[C
     if not settings.beta:
         return rewards
     model = RewardModel(
-        _build_verifier(settings, policy, tokenizer),
+        verifier
+        or Verifier.from_model(
+            policy, tokenizer, max_prompt_tokens=settings.max_prompt_tokens, **_verifier_settings(settings)
+        ),
         settings.mode,
         on_error=settings.on_error,
         schedule=settings.schedule,
@@ -78,8 +83,13 @@ def restore_hacking_watch(rewards: Iterable[Any], rows: Sequence[dict[str, Any]]
             reward.hacking_watch.update(row["verifier/mean"], row["verifier/accuracy"])
 
 
-def _build_verifier(settings: GrpoSettings, policy: Any, tokenizer: Any) -> Verifier:
-    shared: dict[str, Any] = {"scale": settings.scale, "repeats": settings.repeats, "min_mass": settings.min_mass}
-    if settings.verifier == SELF:
-        return Verifier.from_model(policy, tokenizer, settings.criteria, **shared)
-    return Verifier.from_pretrained(settings.verifier, settings.criteria, dtype=resolve_dtype(settings), **shared)
+def load_verifier(settings: GrpoSettings) -> Verifier | None:
+    """The verifier, unless it is the policy itself or none is needed."""
+    if not settings.beta or settings.verifier == SELF:
+        return None
+    return settings.choice(settings.verifier, dtype=resolve_dtype(settings)).load(**_verifier_settings(settings))
+
+
+def _verifier_settings(settings: GrpoSettings) -> dict[str, Any]:
+    named = {name: getattr(settings, name) for name in ("criteria", "scale", "repeats", "min_mass")}
+    return named | settings.reasoning_and_cache(settings.seed)

@@ -7,6 +7,7 @@ from typing import Literal
 
 from llmv_rl.criteria import load_criteria
 
+from ..common import verifier
 from ..common.settings import setting
 
 SELF = "self"
@@ -14,11 +15,12 @@ SELF = "self"
 MAY_CHANGE = (
     *("max_steps", "eval_every", "save_every", "eval_batch_size", "wandb", "on_error", "min_mass", "threads"),
     *("micro_batch_size", "gradient_checkpointing", "vllm_memory", "save_rollouts", "show_steps"),
+    *verifier.MAY_CHANGE,
 )
 
 
-@dataclass
-class GrpoSettings:
+@dataclass(frozen=True)
+class GrpoSettings(verifier.VerifierFlags):
     """GRPO on maths problems, with reward = correct + format + beta * verifier."""
 
     preset: Literal["smoke", "cpu", "gpu", "paper"] = setting("cpu", "defaults for the other flags")
@@ -51,7 +53,7 @@ class GrpoSettings:
     format_weight: float = setting(0.1, "reward for a \\boxed answer and a clean stop", 0)
     beta: float = setting(0.1, "the verifier's weight; 0 is the sparse baseline", 0)
 
-    verifier: str = setting(SELF, "a Hub id, a folder, or 'self' for the policy's frozen base weights")
+    verifier: str = setting(SELF, "a Hub id, a folder, a served or Gemini model, or 'self', the frozen base weights")
     mode: Literal["tournament", "outcome", "process"] = setting(
         "tournament", "compare completions, score each alone, or credit each step of each"
     )
@@ -93,6 +95,10 @@ class GrpoSettings:
         if self.min_mass > 1:
             raise ValueError("--min-mass must be at most 1")
         load_criteria(self.criteria)
+        self.check_verifier(self.verifier)
+        elsewhere = self.verifier_url or self.verifier_engine != "auto" or self.backend_options or self.score_cache
+        if self.verifier == SELF and elsewhere:
+            raise ValueError("a server, an engine, backend options and a score cache need --verifier to name a model")
         for wanted, module in ((self.use_vllm, "vllm"), (self.wandb, "wandb")):
             if wanted and find_spec(module) is None:
                 raise ValueError(f'{module} is not installed; run pip install ".[{module}]" in the llmv-rl checkout')

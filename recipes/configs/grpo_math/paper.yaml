@@ -1,4 +1,4 @@
-# The paper's MATH experiment, on 80 GB cards. Its verifier, Gemini 2.5 Flash, is replaced by the frozen base weights.
+# The paper's MATH experiment, on 80 GB cards. Gemini is paid by the token: see docs/servers.md and --token-budget.
 model: Qwen/Qwen3-8B
 train_data: DigitalLearningGmbH/MATH-lighteval
 eval_data: HuggingFaceH4/MATH-500
@@ -12,7 +12,8 @@ lora_rank: 32
 thinking: true
 use_vllm: true
 beta: 0.1
-verifier: self
+verifier: gemini-2.5-flash
+reasoning_tokens: 1024
 aggregation: wins
 repeats: 2  # Both slot orders, or w/c would charge the slot bias to the pivots.
 eval_batch_size: 32
