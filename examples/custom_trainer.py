@@ -12,7 +12,7 @@ from llmv_rl import Verifier, VerifierReward
 
 # The default model is too small to judge: the policy learns what this verifier likes, which need not be right.
 name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
-steps = int(sys.argv[2]) if len(sys.argv) > 2 else 16
+steps = int(sys.argv[2]) if len(sys.argv) > 2 else 10
 learning_rate = float(sys.argv[3]) if len(sys.argv) > 3 else 3e-5
 GROUP_SIZE, NEW_TOKENS = 4, 16
 TASKS = ["What is 12 + 7?", "What is 6 * 4?"]
