@@ -1,0 +1,87 @@
+"""Runs that differ only in their seed make an arm."""
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .runs import Run
+
+# Where and for how long a run went, and what it wrote down. None of them changes what is learnt at a given step.
+INCIDENTAL = {
+    *("seed", "output_dir", "max_steps", "eval_every", "eval_batch_size", "save_every", "wandb", "assets"),
+    *("device", "verifier_device", "threads", "micro_batch_size", "gradient_checkpointing", "vllm_memory"),
+    *("save_rollouts", "show_steps", "video_stride", "on_error", "min_mass", "max_pending"),
+    *("verifier_url", "analyst_url", "backend_options", "retries", "score_cache", "token_budget"),
+}
+VERIFIER_WEIGHTS = ("beta", "weight")
+# DSRL evaluates when an episode ends, so the spacing of equal schedules differs a little.
+SAME_SPACING = 1.25
+
+Arms = dict[str, list[Run]]
+
+
+def group_into_arms(runs: Sequence[Run], ignored: Collection[str], notes: list[str]) -> Arms:
+    """An arm is named after the settings in which the arms differ."""
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    if unknown := [name for name in ignored if name not in names]:
+        raise ValueError(f"no run has a setting {unknown[0]!r} to ignore")
+    kept = [name for name in names if name not in {*INCIDENTAL, *ignored}]
+    differing = [name for name in kept if len({_spelt(run.settings, name) for run in runs}) > 1]
+    by_seed: dict[str, dict[int, list[Run]]] = {}
+    for run in runs:
+        arm = " ".join(f"{name}={_spelt(run.settings, name)}" for name in differing) or "all"
+        by_seed.setdefault(arm, {}).setdefault(run.seed, []).append(run)
+    return {arm: [_furthest(seeds[seed], notes) for seed in sorted(seeds)] for arm, seeds in by_seed.items()}
+
+
+def choose_baseline(arms: Arms, wanted: str | None, notes: list[str]) -> str:
+    """The arm that `wanted` names or has a run of; by default, the one that gives the verifier no weight."""
+    if wanted is not None:
+        for name, runs in arms.items():
+            if wanted == name or any(run.folder.resolve() == Path(wanted).resolve() for run in runs):
+                return name
+        raise ValueError(f"the baseline {wanted!r} is no arm, nor a run of one; the arms are {list(arms)}")
+    sparse = [name for name, runs in arms.items() if any(runs[0].settings.get(w) == 0 for w in VERIFIER_WEIGHTS)]
+    if len(sparse) != 1 and len(arms) > 1:
+        notes.append(f"{len(sparse)} arms have no verifier, so the baseline is a guess; choose it with --baseline")
+    return next(iter(sparse or arms))
+
+
+def evaluated_alike(arms: Arms, notes: list[str]) -> Arms:
+    """Thin every run to the rarest evaluations: a noisy curve that is read more often reaches a target sooner."""
+    spacings = {run: np.median(np.diff(run.samples)) for runs in arms.values() for run in runs if len(run.samples) > 1}
+    rarest = max(spacings, key=lambda run: spacings[run], default=None)
+    if rarest is None or not (denser := {run for run in spacings if spacings[run] * SAME_SPACING < spacings[rarest]}):
+        return arms
+    notes.append(
+        f"the evaluation steps differ: {rarest.folder} has one in {spacings[rarest]:,.0f} {rarest.unit}, so "
+        f"{len(denser)} other runs are thinned to match"
+    )
+    return {
+        name: [_thinned(run, spacings[rarest]) if run in denser else run for run in runs] for name, runs in arms.items()
+    }
+
+
+def _spelt(settings: dict[str, Any], name: str) -> str:
+    value = settings.get(name, "(unset)")
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)  # A preset's 0 and a flag's 0.0 are one value.
+    return value if isinstance(value, str) and " " not in value else json.dumps(value, ensure_ascii=False)
+
+
+def _furthest(repeats: Sequence[Run], notes: list[str]) -> Run:
+    """Runs of one seed are not independent, and counting both would narrow the intervals."""
+    best = max(repeats, key=lambda run: (run.samples[-1], run.finished))
+    notes += [f"{run.folder} is left out: it repeats the seed of {best.folder}" for run in repeats if run is not best]
+    return best
+
+
+def _thinned(run: Run, spacing: float) -> Run:
+    marks = [*np.arange(0, run.samples[-1], spacing), run.samples[-1]]
+    kept = np.unique([np.abs(run.samples - mark).argmin() for mark in marks])
+    seconds = None if run.seconds is None else run.seconds[kept]
+    return replace(run, samples=run.samples[kept], values=run.values[kept], seconds=seconds)

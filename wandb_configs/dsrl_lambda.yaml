@@ -1,0 +1,10 @@
+# Lambda, the verifier's weight. Above 1, additive shaping can pay for stalling.
+name: dsrl_lambda
+program: recipes/dsrl_libero.py
+method: grid
+metric: {name: eval/success, goal: maximize}
+parameters:
+  preset: {value: gpu}
+  wandb: {value: true}
+  seed: {values: [0, 1, 2, 3, 4]}
+  weight: {values: [0, 0.1, 0.3, 1]}

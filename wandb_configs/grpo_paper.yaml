@@ -1,0 +1,12 @@
+# The paper's MATH experiment: the sparse reward against the verifier's, three seeds each.
+# Its verifier is Gemini, which is paid by the token; add token_budget to bound each run.
+name: grpo_paper
+program: recipes/grpo_math.py
+method: grid
+metric: {name: eval/accuracy, goal: maximize}
+command: ["${env}", "${interpreter}", -m, accelerate.commands.launch, "${program}", "${args}"]
+parameters:
+  preset: {value: paper}
+  wandb: {value: true}
+  seed: {values: [0, 1, 2]}
+  beta: {values: [0, 0.1]}
