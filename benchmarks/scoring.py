@@ -26,7 +26,9 @@ from llmv_rl.errors import VerifierWarning
 TOLERANCE = {"float32": 1e-4, "bfloat16": 0.05}
 # Dense bfloat16, from NVIDIA's data sheets, by the name that the driver gives.
 PEAK_TFLOPS = {"NVIDIA H100 80GB HBM3": 989, "NVIDIA H200": 989}
-VLLM_SETTINGS = {"enable_prefix_caching": True, "enforce_eager": True, "max_model_len": 4096, "max_logprobs": 128}
+# Blocks of 32 are the smallest that vLLM takes on a CPU. Its default of 128 shares far less of each prompt.
+VLLM_SETTINGS = {"block_size": 32, "enforce_eager": True, "max_model_len": 4096, "max_logprobs": 128}
+VLLM_SETTINGS |= {"enable_prefix_caching": True}
 
 Figures = dict[str, float]
 

@@ -30,7 +30,9 @@ def test_a_block_gets_just_the_keys_that_its_queries_see(window):
         related = plan.sees(queries, keys)
         expected = related & (plan.depth[queries, None] - plan.depth[keys] < (window or np.inf))
         seen = np.zeros_like(expected)
-        for span, rows, mask in Blocks.of(plan, queries, keys, int(rng.integers(1, 6)), window, torch.ones(1)).masked:
+        for span, rows, mask in Blocks.of(
+            plan, queries, keys, int(rng.integers(1, 6)), window, torch.ones(1), 1
+        ).masked:
             assert rows.tolist() == np.flatnonzero(related[span].any(axis=0)).tolist()
             seen[span, rows.numpy()] = (mask == 0).numpy()
         assert np.array_equal(seen, expected)

@@ -58,7 +58,9 @@ class TreePass:
         if kind not in self._blocks:
             queries = self._fresh if len(query) == len(self._fresh) else self._reads
             size = self.kernels.block_size(query, key)
-            self._blocks[kind] = Blocks.of(self._plan, queries, self._keys, size, window, query)
+            self._blocks[kind] = Blocks.of(
+                self._plan, queries, self._keys, size, window, query, query.shape[1] // key.shape[1]
+            )
         return self.kernels.attend(query, key, value, self._blocks[kind], scale)
 
 

@@ -27,12 +27,23 @@ class Blocks:
     horizon: torch.Tensor | None
     depth: torch.Tensor
     dtype: torch.dtype
+    group: int
 
     @classmethod
     def of(
-        cls, plan: PrefixPlan, queries: Tokens, keys: Tokens, size: int, window: int | None, like: torch.Tensor
+        cls,
+        plan: PrefixPlan,
+        queries: Tokens,
+        keys: Tokens,
+        size: int,
+        window: int | None,
+        like: torch.Tensor,
+        group: int,
     ) -> "Blocks":
-        """`queries` are sorted nodes, and `keys` has the node of each row of the keys."""
+        """`queries` are sorted nodes, and `keys` has the node of each row of the keys.
+
+        `group` query heads share each key head.
+        """
         starts, stops = plan.seen_by(queries, keys)
         # A key has one entry for each of a run of blocks. They are counted here, so as not to wait for the device.
         counts = np.where(starts < stops, (stops - 1) // size - starts // size + 1, 0)
@@ -45,11 +56,11 @@ class Blocks:
         rows = rows[order]
         horizon = None if window is None else key_depth[rows] + window
         depth = to_device(plan.depth[queries].astype(np.int32), like.device)
-        return cls(size, bounds, rows, first[rows], stop[rows], horizon, depth, like.dtype)
+        return cls(size, bounds, rows, first[rows], stop[rows], horizon, depth, like.dtype, group)
 
     @cached_property
     def masked(self) -> list[tuple[slice, torch.Tensor, torch.Tensor]]:
-        """For each block its queries, the rows of its keys, and an additive [queries, keys] mask."""
+        """For each block its queries, the rows of its keys, and an additive [queries x group, keys] mask."""
         masked = []
         for index, (start, end) in enumerate(pairwise(self.bounds.tolist())):
             span = slice(index * self.size, min((index + 1) * self.size, len(self.depth)))
@@ -58,5 +69,5 @@ class Blocks:
             if self.horizon is not None:
                 hidden |= self.depth[span, None] >= self.horizon[start:end]
             mask = torch.zeros_like(hidden, dtype=self.dtype).masked_fill_(hidden, -torch.inf)
-            masked.append((span, self.rows[start:end], mask))
+            masked.append((span, self.rows[start:end], mask.repeat_interleave(self.group, dim=0)))
         return masked

@@ -83,6 +83,8 @@ def _run_steps(
     steps["the rotary embedding"] = kernels.rotate(query.clone(), None, cos, sin)
     steps["the heads' norm"] = kernels.rotate(query.clone(), norm, cos, sin)
     for step, window in (("attention", None), ("windowed attention", 40)):
-        blocks = Blocks.of(plan, fresh, nodes, kernels.block_size(query, key), window, query)
+        blocks = Blocks.of(
+            plan, fresh, nodes, kernels.block_size(query, key), window, query, heads.queries // heads.keys
+        )
         steps[step] = kernels.attend(query, key, value, blocks, heads.size**-0.5)
     return steps

@@ -40,10 +40,12 @@ class Kernels:
     def attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, blocks: Blocks, scale: float
     ) -> torch.Tensor:
-        output = torch.empty_like(query, memory_format=torch.contiguous_format)
+        # The query heads that share a key head go in as more rows of one head, which makes the products larger.
+        grouped = query.unflatten(1, (key.shape[1], -1))
+        output = torch.empty_like(grouped, memory_format=torch.contiguous_format)
+        key, value = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
         for span, rows, mask in blocks.masked:
-            inputs = (query[span], key.index_select(0, rows), value.index_select(0, rows))
-            q, k, v = (tensor.transpose(0, 1)[None] for tensor in inputs)
-            attended = scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale, enable_gqa=True)
-            output[span] = attended[0].transpose(0, 1)
-        return output
+            inputs = grouped[span].transpose(0, 1).flatten(1, 2), key.index_select(1, rows), value.index_select(1, rows)
+            attended = scaled_dot_product_attention(*(each[None] for each in inputs), attn_mask=mask, scale=scale)
+            output[span] = attended[0].unflatten(1, (-1, blocks.group)).transpose(0, 1)
+        return output.flatten(1, 2)
