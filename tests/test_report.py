@@ -31,7 +31,7 @@ def write_run(name, seed, curve, *, every=10, steps=100, seconds=1.0, **settings
     for row in rows[::every]:
         row["eval/accuracy"] = curve(row["step"])
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    (folder / "summary.json").write_text("{}")
+    (folder / "summary.json").write_text(json.dumps({"steps": steps}))
     return folder
 
 
@@ -152,6 +152,13 @@ def test_a_folder_that_cannot_be_used_is_named_and_changes_nothing(two_arms, rep
     result = report(bad, *two_arms)
     assert result["arms"] == report(*two_arms)["arms"]
     assert result["notes"][-1].startswith("bad7 is left out") and message in result["notes"][-1]
+
+
+@pytest.mark.parametrize("file", ["metrics.jsonl", "summary.json"])
+def test_a_finished_run_that_lost_its_end_has_no_final_value(two_arms, report, file):
+    Path("v0", file).write_bytes(Path("v0", file).read_bytes()[:-5])
+    result = report(*two_arms)
+    assert result["arms"]["beta=0.1"]["final"]["seeds"] == 2 and "v0 is unfinished" in result["notes"][-1]
 
 
 def test_a_gap_in_a_log_costs_its_arm_the_clock_but_not_the_curve(two_arms, report):

@@ -72,7 +72,7 @@ def _read_run(folder: Path, metric: str | None, notes: list[str]) -> Run:
     if samples[0] < 0:
         raise ValueError(f"its {axis} is negative")
     unit = "steps" if axis == "step" else axis
-    if not (finished := (folder / "summary.json").is_file()):
+    if not (finished := _is_finished(folder, rows[points[-1]]["step"])):
         notes.append(f"{folder} is unfinished: it counts up to {samples[-1]:,.0f} {unit}, and has no final value")
     if (clock := _clock(rows)) is None:
         notes.append(f"{folder} has no wall-clock time: not every step's duration is logged, once and in order")
@@ -101,7 +101,7 @@ def _read_config(folder: Path) -> tuple[int, dict[str, Any]]:
             # An input file is known by its name and content, wherever it lay.
             files = {name: f"{Path(str(settings.get(name))).name}@{digests[name]!s:.8}" for name in digests}
             return seed, {"recipe": config.get("recipe"), **settings, **files}
-    raise ValueError("it is no run: its config.json lacks format_version, seed or settings")
+    raise ValueError("it is no run: its config.json has no valid format_version, seed or settings")
 
 
 def _read_rows(path: Path, notes: list[str]) -> list[Row]:
@@ -119,6 +119,14 @@ def _read_rows(path: Path, notes: list[str]) -> list[Row]:
     if damaged:
         notes.append(f"{path}: line {_some(damaged)} is torn or damaged, and is left out")
     return rows
+
+
+def _is_finished(folder: Path, last_evaluated: float) -> bool:
+    """If the last evaluation was lost, an earlier one must not pass for the final value."""
+    try:
+        return json.loads((folder / "summary.json").read_bytes()).get("steps", last_evaluated) <= last_evaluated
+    except (OSError, ValueError, AttributeError, TypeError):
+        return False
 
 
 def _clock(rows: Sequence[Row]) -> Array | None:
