@@ -7,13 +7,14 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from transformers import AutoProcessor, AutoTokenizer
 from vllm import LLM, SamplingParams
 
 from ..errors import VerifierError, check_count
 from ..scale import Scale
 from .base import SCORE_OPENING, Analysis, Prompt, Reading
 from .local.encoding import Encoded, PromptEncoder, sees_frames
-from .local.loading import ModelSource, model_identity
+from .local.loading import load_config, model_identity
 from .served.replies import by_score, counts, parsing, probabilities
 
 DEFAULT_MAX_PROMPT_TOKENS = 32_768
@@ -29,7 +30,7 @@ class VllmBackend:
         if not isinstance(model, str) and engine_args:
             raise ValueError(f"the engine is already running, so {', '.join(engine_args)} cannot be set")
         self._model, self._max_prompt_tokens, self._engine_args = model, max_prompt_tokens, engine_args
-        self._source = ModelSource(model if isinstance(model, str) else model.model_config.tokenizer, "cpu")
+        self._name = model if isinstance(model, str) else model.model_config.tokenizer
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(VllmBackend, **self._engine_args), (self._model, self._max_prompt_tokens)
@@ -39,9 +40,9 @@ class VllmBackend:
         if not isinstance(self._model, str):
             return self._model
         defaults: dict[str, Any] = {"enable_prefix_caching": True, "generation_config": "vllm", "max_logprobs": 128}
-        images = getattr(self._source.processor, "image_processor", None)
-        if hasattr(images, "do_image_splitting"):
-            defaults["mm_processor_kwargs"] = {"do_image_splitting": False, "size": dict(images.size)}  # type: ignore[union-attr]
+        images: Any = getattr(self._processor, "image_processor", None)
+        if hasattr(images, "do_image_splitting"):  # As the transformers backend does.
+            defaults["mm_processor_kwargs"] = {"do_image_splitting": False, "size": dict(images.max_image_size)}
         return LLM(self._model, **defaults | self._engine_args)
 
     @cached_property
@@ -52,12 +53,12 @@ class VllmBackend:
 
     def check_scale(self, scale: Scale) -> None:
         """Check the scale against the tokenizer and only then start the engine."""
-        PromptEncoder(self._source.processor, 1).score_ids(scale)
+        PromptEncoder(self._processor, 1).score_ids(scale)
         self.llm  # noqa: B018
 
     def check_frames(self) -> None:
-        if not sees_frames(self._source.processor):
-            raise ValueError(f"{self._source.name} reads text only; score frames with a vision model such as Qwen3-VL")
+        if not sees_frames(self._processor):
+            raise ValueError(f"{self._name} reads text only; score frames with a vision model such as Qwen3-VL")
 
     def read(self, prompts: Sequence[Prompt], scale: Scale) -> list[Reading]:
         score_ids = self._encoder.score_ids(scale)
@@ -80,8 +81,13 @@ class VllmBackend:
         ]
 
     @cached_property
+    def _processor(self) -> Any:
+        loader = AutoProcessor if hasattr(load_config(self._name), "vision_config") else AutoTokenizer
+        return loader.from_pretrained(self._name)
+
+    @cached_property
     def _encoder(self) -> PromptEncoder:
-        return PromptEncoder(self._source.processor, self._max_prompt_tokens or DEFAULT_MAX_PROMPT_TOKENS)
+        return PromptEncoder(self._processor, self._max_prompt_tokens or DEFAULT_MAX_PROMPT_TOKENS)
 
     def _encode(self, prompts: Sequence[Prompt], reply_tokens: int) -> list[Encoded]:
         encoder = copy.copy(self._encoder)

@@ -64,3 +64,16 @@ def llama_server(*flags, context=2048, slots=2):
     return Server(
         [LLAMA_SERVER, "-m", LLAMA_HOME / "model.gguf", "--alias", "smol", "--jinja", "--offline", *sizes, *flags]
     )
+
+
+VLLM_PYTHON = os.environ.get("LLMV_VLLM_PYTHON")
+VLLM_ENVIRONMENT = {
+    **dict.fromkeys(["VLLM_CPU_KVCACHE_SPACE", "VLLM_NO_USAGE_STATS"], "1"),
+    **{"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"},
+}
+
+
+def vllm_server(model, *flags, log):
+    config = Path(__file__).parents[2] / "recipes" / "configs" / "servers" / "vllm.yaml"
+    command = [VLLM_PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", model, "--config", config]
+    return Server([*command, "--dtype=float32", "--enforce-eager", *flags], VLLM_ENVIRONMENT, log)
