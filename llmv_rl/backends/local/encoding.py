@@ -3,25 +3,20 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from ...errors import VerifierError
 from ...scale import Scale
-from ...text import shorten, token_breaker
+from ...text import token_breaker
 from ...trajectory import Frame
-from ..base import Excerpt, Part, Prompt
+from ..base import Part, Prompt
+from ..fitting import MOST_CHARACTERS_A_TOKEN, capped, fit
+from ..template import AFTER, BEFORE, ChatFrame, runs
 from .plan import Tokens, common_prefix
 from .tokenizing import PieceTokenizer
 
 FrameTokens = Callable[[Frame], Tokens]
-SHORTEST_EXCERPT = 48
-
-_BEFORE, _AFTER = "llmvBeforeMark", "llmvAfterMark"
-# No excerpt with more characters than this for each token of the context can fit.
-_MOST_CHARACTERS_A_TOKEN = 32
 
 
 @dataclass(frozen=True)
@@ -58,7 +53,7 @@ class PromptEncoder:
         return "".join(piece if isinstance(piece, str) else self.frame_placeholder for piece in pieces)
 
     def encode(self, prompts: Sequence[Prompt], frame_tokens: FrameTokens, stems: bool = False) -> list[Encoded]:
-        clipped = [_capped(prompt, self.max_tokens * _MOST_CHARACTERS_A_TOKEN) for prompt in prompts]
+        clipped = [capped(prompt, self.max_tokens * MOST_CHARACTERS_A_TOKEN) for prompt in prompts]
         sequences = self._tokenize([self._pieces(prompt.parts, prompt.prefill) for prompt in clipped], frame_tokens)
         encoded = [
             Encoded(fitted, tokens, shortened=fitted is not prompt)
@@ -76,27 +71,14 @@ class PromptEncoder:
         return [replace(e, stem=common_prefix(head[:-1], e.tokens)) for e, head in zip(encoded, heads, strict=True)]
 
     def _shorten(self, prompt: Prompt, frame_tokens: FrameTokens) -> Encoded:
-        """Cap all excerpts at one length, so that the longest give way first, and lower it until they fit."""
-        cap = min(_longest_excerpt(prompt), self.max_tokens * _MOST_CHARACTERS_A_TOKEN)
-        while True:
-            fitted = _capped(prompt, cap)
-            [tokens] = self._tokenize([self._pieces(fitted.parts, fitted.prefill)], frame_tokens)
-            if len(tokens) <= self.max_tokens:
-                return Encoded(fitted, tokens, shortened=True)
-            if cap <= SHORTEST_EXCERPT:
-                raise VerifierError(
-                    f"a prompt needs {len(tokens):,} tokens even when shortened, and the limit is {self.max_tokens:,}; "
-                    "use fewer frames or shorter criteria, or raise max_prompt_tokens"
-                )
-            cap = max(SHORTEST_EXCERPT, int(cap * min(0.95, self.max_tokens / len(tokens))))
+        def tokens(each: Prompt) -> Tokens:
+            return self._tokenize([self._pieces(each.parts, each.prefill)], frame_tokens)[0]
+
+        fitted = fit(prompt, self.max_tokens, lambda each: len(tokens(each)))
+        return Encoded(fitted, tokens(fitted), shortened=True)
 
     def _pieces(self, parts: Sequence[Part], prefill: str | None) -> list[str | Frame]:
-        pieces: list[str | Frame] = [""]
-        for is_frame, run in groupby(parts, key=lambda part: isinstance(part, Frame)):
-            if is_frame:
-                pieces += [*(part for part in run if isinstance(part, Frame)), ""]
-            else:
-                pieces[-1] = self._as_text(Prompt(tuple(run), "").text)
+        pieces = runs(parts, self._as_text)
         pieces[0] = f"{self.opening}{pieces[0]}"
         if prefill is not None:
             pieces[-1] = f"{pieces[-1]}{self.closing}{self._as_text(prefill)}"
@@ -119,34 +101,16 @@ def sees_frames(processor: Any) -> bool:
     return hasattr(processor, "image_processor")
 
 
-def _chat_frame(processor: Any) -> tuple[str, str, str]:
-    """What the chat template puts before a user's text, in the place of an image, and before the reply."""
+def _chat_frame(processor: Any) -> ChatFrame:
     if not getattr(processor, "chat_template", None):
         if sees_frames(processor):
             raise ValueError("a vision model's processor needs a chat template")
-        return processor.bos_token or "", "", "\n"
-    content: Any = _BEFORE + _AFTER
+        return ChatFrame(processor.bos_token or "", "", "\n")
+    content: Any = BEFORE + AFTER
     if sees_frames(processor):
-        content = [{"type": "text", "text": _BEFORE}, {"type": "image"}, {"type": "text", "text": _AFTER}]
+        content = [{"type": "text", "text": BEFORE}, {"type": "image"}, {"type": "text", "text": AFTER}]
     no_thinking = {"enable_thinking": False} if "enable_thinking" in str(processor.chat_template) else {}
     rendered = processor.apply_chat_template(
         [{"role": "user", "content": content}], tokenize=False, add_generation_prompt=True, **no_thinking
     )
-    match = re.fullmatch(f"(.*){_BEFORE}(.*){_AFTER}(.*)", rendered, re.DOTALL)
-    if match is None:
-        raise ValueError("the model's chat template does not show the user's message")
-    opening, placeholder, closing = match.groups()
-    if closing.rfind("<think>") > closing.rfind("</think>"):
-        closing = closing.rstrip("\n") + "\n\n</think>\n\n"  # Some templates always open a think block.
-    return opening, placeholder, closing
-
-
-def _longest_excerpt(prompt: Prompt) -> int:
-    return max((len(part.text) for part in prompt.parts if isinstance(part, Excerpt)), default=0)
-
-
-def _capped(prompt: Prompt, characters: int) -> Prompt:
-    if _longest_excerpt(prompt) <= characters:
-        return prompt
-    parts = (Excerpt(shorten(part.text, characters)) if isinstance(part, Excerpt) else part for part in prompt.parts)
-    return replace(prompt, parts=tuple(parts))
+    return ChatFrame.of(rendered)
