@@ -142,6 +142,7 @@ def test_a_spreadsheet_with_its_own_columns_and_labels():
         (ROWS, "--plot a.txt", "must end in"),
         (ROWS, "--limit 0", "at least 1"),
         ([], "", "no rows"),
+        ([row | {"candidate": None} for row in ROWS], "", "every candidate in bad.jsonl is empty"),
         ([ROWS[0] | {"question": "other"}], "", "could both be task"),
         ([ROWS[0] | {"steps": ["a"]}], "", "both candidate and steps"),
         ([dict(task="t", video="rows.jsonl", label=0)], "", "line 1: rows.jsonl cannot be read as a video"),

@@ -102,6 +102,8 @@ def read_tasks(
         raise ValueError(f"{path}, {'; '.join(faults[:3])}{more}")
     if not tasks:
         raise ValueError(f"{path} has no rows")
+    if not any(str(candidate).strip() for task in tasks.values() for candidate in task.candidates):
+        raise ValueError(f"every candidate in {path} is empty; name the column that has them with --candidate-column")
     return list(tasks.values())
 
 

@@ -75,5 +75,6 @@ VLLM_ENVIRONMENT = {
 
 def vllm_server(model, *flags, log):
     config = Path(__file__).parents[2] / "recipes" / "configs" / "servers" / "vllm.yaml"
-    command = [VLLM_PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", model, "--config", config]
+    # The CPU build's `vllm serve` fails, as its distribution has another name.
+    command = [VLLM_PYTHON, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--config", config]
     return Server([*command, "--dtype=float32", "--enforce-eager", *flags], VLLM_ENVIRONMENT, log)
