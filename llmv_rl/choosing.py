@@ -67,7 +67,7 @@ class Choice:
         if not isinstance(options, dict):
             raise ValueError("""backend options must be a JSON object, such as '{"timeout": 300}'""")
         if "api_key" in options:
-            raise ValueError("flags are logged and saved, so give the key in LLMV_API_KEY")
+            raise ValueError("flags are logged and saved, so give the key in LLMV_API_KEY (Gemini: GOOGLE_API_KEY)")
         return options
 
 
@@ -83,5 +83,5 @@ def analyst_of(model: str | None, url: str | None, retries: int | None) -> Any:
         raise ValueError("--analyst must name a Gemini model, or one that the server at --analyst-url has")
     from .backends.served.server import ServerBackend
 
-    # The two stages are often with two providers.
-    return ServerBackend(api_key=os.environ.get("LLMV_ANALYST_API_KEY"), **arguments)
+    # The two stages are often with two providers, and neither may be sent the other's key.
+    return ServerBackend(key_variables=["LLMV_ANALYST_API_KEY"], **arguments)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from .backends.base import SCORE_OPENING, Analysis, Analyst, Prompt
+from .backends.base import Analysis, Analyst, Prompt
 from .cache import ScoreCache, cache_key
 from .errors import VerifierError
 from .text import quote
@@ -12,6 +12,7 @@ from .usage import Usage
 
 # A prompt with no prefill, and a repeat. The two scores of a pair share one.
 Draw = tuple[Prompt, int]
+_UNFINISHED_SCORE = re.compile(r"<score\w{0,2}(?:>\s*+[^<\s]{0,12}+\s*+(?:</?\w{0,7})?)?\Z", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,8 @@ class Reasoner:
 
 def _as_prefill(text: str) -> str:
     """Thoughts count as analysis, whether or not their block was closed. A score that the writer gave does not."""
-    before_the_score = re.split(re.escape(SCORE_OPENING), text, maxsplit=1, flags=re.IGNORECASE)[0]
-    return quote(re.sub(r"</?think>", "", before_the_score)).strip()
+    # `quote` removes filled-in tags. A mere mention of one ends nothing: thinking models restate the request.
+    return quote(_UNFINISHED_SCORE.sub("", re.sub(r"</?think>", "", text))).strip()
 
 
 def _cost(analysis: Analysis) -> Usage:

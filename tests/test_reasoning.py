@@ -59,6 +59,8 @@ def test_the_score_after_an_analysis_is_that_of_an_independent_pass(step, device
         ("<think>Adds up.</think> Right. <score>T</score>", "Adds up. Right.\n\n"),
         ("<think>\nCut off in mid", "Cut off in mid\n\n"),
         ("<SCORE>A", ""),
+        ("Wrong. <score_A> T </sco", "Wrong.\n\n"),
+        ("<think>Use <score></score>. It adds up.</think> Right.", "Use [tag][tag]. It adds up. Right.\n\n"),
     ],
 )
 def test_thoughts_count_as_analysis_and_the_writers_own_score_does_not(written, kept):

@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 
 from llmv_rl import RewardModel, Trajectory, Verifier, VerifierError
+from llmv_rl.backends.served import retrying
+from llmv_rl.choosing import analyst_of
 from llmv_rl.errors import VerifierWarning
 from support.fake_api import FakeApi, Reply, chat_api, chat_reply
 from support.servers import free_port
@@ -87,16 +89,51 @@ def test_a_permanent_fault_raises_after_the_stated_retries(name):
         assert len(api.requests) == 2
 
 
-def test_retry_after_is_waited_for():
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_retry_after_is_waited_for(replicas):
     arrivals = []
 
     def limited(body):
         arrivals.append(time.monotonic())
-        return Reply({}, 429, {"Retry-After": 1}) if len(arrivals) == 1 else None
+        return Reply({}, 429, {"Retry-After": 1}) if len(arrivals) <= replicas else None
 
-    with FakeApi(chat_api(limited)) as api:
+    with FakeApi(chat_api(limited)) as first, FakeApi(chat_api(limited)) as second:
+        connect([first.url, second.url][:replicas])
+    assert arrivals[-1] - arrivals[0] >= 1
+
+
+def test_retrying_ends_at_its_deadline(monkeypatch):
+    monkeypatch.setattr(retrying, "LONGEST_RETRYING_SECONDS", 60)
+    busy = Reply({}, 503, {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"})
+    with FakeApi(chat_api(lambda body: busy)) as api, pytest.raises(VerifierError, match="after 0 retries"):
         connect(api.url)
-    assert arrivals[1] - arrivals[0] >= 1
+
+
+def test_a_refusal_ends_the_retries_of_the_other_requests():
+    both = threading.Barrier(2)
+
+    def answer(body):
+        both.wait()
+        return Reply({}, 400) if "doomed" in str(body) else Reply({}, 503, {"Retry-After": 100})
+
+    with FakeApi(chat_api()) as api:
+        verifier, before = connect(api.url), set(threading.enumerate())
+        api.answer = chat_api(answer)
+        with pytest.raises(VerifierError, match="HTTP 400"):
+            verifier.score("task", ["waiting", "doomed"])
+        for thread in set(threading.enumerate()) - before:
+            thread.join(50)
+            assert not thread.is_alive()
+
+
+def test_an_analyst_is_never_sent_the_verifiers_key(monkeypatch):
+    monkeypatch.setenv("LLMV_API_KEY", KEY)
+    with FakeApi(chat_api()) as api:
+        analyst = analyst_of("judge", api.url, 0)
+        analyst.connect()
+        monkeypatch.setenv("LLMV_ANALYST_API_KEY", "its-own")
+        pickle.loads(pickle.dumps(analyst)).connect()
+    assert api.keys == {"Bearer none", "Bearer its-own"}
 
 
 @pytest.mark.parametrize(
@@ -187,8 +224,8 @@ def test_no_more_requests_are_open_than_allowed_and_a_shared_stem_goes_in_turn()
         open_now.remove(stem)
         return Reply({}, 400) if clash else None
 
-    with FakeApi(chat_api(slow)) as api:
-        connect(api.url, criteria="math", concurrency=3).score("task", list("abcdefgh"))
+    with FakeApi(chat_api(slow)) as api, FakeApi(chat_api()) as idle:
+        connect([api.url, idle.url], criteria="math", concurrency=3).score("task", list("abcdefgh"))
     assert most[0] == 3
 
 

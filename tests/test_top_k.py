@@ -50,7 +50,9 @@ def test_spellings_are_summed(score):
         [{"<": 1.0}, {"score": 1.0}, {">A": 0.75, ">T": 0.25}],
         [{"<score>": 1.0}, {"\n": 1.0}, {"A": 0.75, "T": 0.25}],
         [{"\n": 1.0}, {"A": 0.75, " T": 0.25}],
-        [{"T": 0.25, "A": 0.75}, {"A": 1.0}],
+        [{"T": 0.25, "A": 0.75}, {"\n": 1.0}, {"A": 1.0}],
+        [{"**": 0.97, "I": 0.02}, {"A": 0.75, "T": 0.25}, {"**": 1.0}],
+        [{"The": 0.0001, "A": 0.6, "T": 0.2, "It": 0.1999}, {" A": 1.0}],
     ],
 )
 def test_the_score_is_found_with_or_without_its_tag(score, positions):
@@ -58,10 +60,17 @@ def test_the_score_is_found_with_or_without_its_tag(score, positions):
 
 
 @pytest.mark.parametrize(
-    "positions", [[{"The": 0.999999, " a": math.exp(-14)}], [{"The": 1.0}, {" A": 1.0}], [{"The": 0.9999, "A": 1e-4}]]
+    "positions",
+    [
+        [{"The": 0.999999, " a": math.exp(-14)}],
+        [{"The": 1.0}, {" A": 1.0}],
+        [{"The": 0.9, "A": 0.1}],
+        [{"I": 0.9, "Sorry": 0.1}, {"'m": 1.0}],
+        [{"<score>": 1.0}, {"A": 1.0}, {" careful": 1.0}],
+    ],
 )
 def test_a_reply_in_prose_is_unreadable(score, positions):
-    with pytest.raises(VerifierError):
+    with pytest.raises(VerifierError, match="no score"):
         score(*positions)
 
 

@@ -7,9 +7,6 @@ from typing import Protocol, runtime_checkable
 from ..scale import Scale
 from ..trajectory import Frame
 
-# An analysis ends where its writer begins to give a score.
-SCORE_OPENING = "<score"
-
 
 @dataclass(frozen=True)
 class Excerpt:

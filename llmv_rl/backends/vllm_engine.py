@@ -12,7 +12,7 @@ from vllm import LLM, SamplingParams
 
 from ..errors import VerifierError, check_count
 from ..scale import Scale
-from .base import SCORE_OPENING, Analysis, Prompt, Reading
+from .base import Analysis, Prompt, Reading
 from .local.encoding import Encoded, PromptEncoder, sees_frames
 from .local.loading import load_config, model_identity
 from .served.replies import by_score, counts, parsing, probabilities
@@ -29,6 +29,11 @@ class VllmBackend:
         check_count("max_prompt_tokens", 1 if max_prompt_tokens is None else max_prompt_tokens)
         if not isinstance(model, str) and engine_args:
             raise ValueError(f"the engine is already running, so {', '.join(engine_args)} cannot be set")
+        if not isinstance(model, str):
+            parallel = model.llm_engine.vllm_config.parallel_config
+            # Its ranks must all submit the same batch, and ours each score their own groups.
+            if parallel.distributed_executor_backend == "external_launcher" and parallel.tensor_parallel_size > 1:
+                raise ValueError("an engine that is split over the trainer's ranks cannot be shared; use a server")
         self._model, self._max_prompt_tokens, self._engine_args = model, max_prompt_tokens, engine_args
         self._name = model if isinstance(model, str) else model.model_config.tokenizer
 
@@ -74,7 +79,7 @@ class VllmBackend:
         return readings
 
     def analyse(self, prompts: Sequence[Prompt], max_tokens: int, seeds: Sequence[int]) -> list[Analysis]:
-        sampling = [SamplingParams(max_tokens=max_tokens, seed=seed, stop=[SCORE_OPENING]) for seed in seeds]
+        sampling = [SamplingParams(max_tokens=max_tokens, seed=seed) for seed in seeds]
         return [
             Analysis(output.outputs[0].text, cut_off=output.outputs[0].finish_reason == "length", **_cost(output))
             for output in self._generate(self._encode(prompts, max_tokens), sampling)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, StoppingCriteria
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from ...errors import VerifierError
-from ..base import SCORE_OPENING, Analysis
+from ..base import Analysis
 from .encoding import Encoded, PromptEncoder
 
 ROWS_AT_ONCE = {"cpu": 16, "cuda": 64}
@@ -73,14 +73,12 @@ def _sample(model: Any, tokenizer: Any, inputs: dict[str, Any], seeds: Sequence[
         **{name: tensor.to(model.device) for name, tensor in inputs.items()},
         generation_config=config,
         logits_processor=LogitsProcessorList([_GumbelNoise(seeds, model.device)]),
-        stopping_criteria=[_AtTheScore(tokenizer, width)],
     )
     analyses = []
     for ids, prompt_tokens in zip(output[:, width:].tolist(), inputs["attention_mask"].sum(1).tolist(), strict=True):
         written = next((index for index, token in enumerate(ids) if token in ends), len(ids))
         text = tokenizer.decode(ids[:written], skip_special_tokens=True)
-        cut_off = written == length and SCORE_OPENING not in text
-        analyses.append(Analysis(text, prompt_tokens, prompt_tokens, written, cut_off))
+        analyses.append(Analysis(text, prompt_tokens, prompt_tokens, written, cut_off=written == length))
     return analyses
 
 
@@ -93,12 +91,3 @@ class _GumbelNoise(LogitsProcessor):
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         waits = torch.stack([torch.empty_like(scores[0]).exponential_(generator=each) for each in self._generators])
         return scores - waits.clamp(min=1e-30).log()
-
-
-class _AtTheScore(StoppingCriteria):
-    def __init__(self, tokenizer: Any, prompt_width: int) -> None:
-        self._tokenizer, self._prompt_width = tokenizer, prompt_width
-
-    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
-        tails = self._tokenizer.batch_decode(input_ids[:, self._prompt_width :][:, -len(SCORE_OPENING) :])
-        return torch.tensor([SCORE_OPENING in tail for tail in tails], device=input_ids.device)

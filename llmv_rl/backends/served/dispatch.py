@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import TypeVar
 
 from ..base import Prompt
+from .retrying import abandoned
 
 Result = TypeVar("Result")
 
@@ -30,21 +31,25 @@ def singly(prompts: Sequence[Prompt]) -> list[list[int]]:
 def dispatch(order: Sequence[Sequence[int]], send: Callable[[int], Result], concurrency: int) -> list[Result]:
     """Each chain goes in order, and `concurrency` chains at once. The first failure ends them all."""
     results: dict[int, Result] = {}
+    failures: list[BaseException] = []
     ended = threading.Event()
 
     def follow(chain: Sequence[int]) -> None:
+        abandoned.set(ended)
         try:
             for index in chain:
                 if not ended.is_set():
                     results[index] = send(index)
-        except BaseException:
+        except BaseException as error:
+            failures.append(error)
             ended.set()
             raise
 
     workers = ThreadPoolExecutor(concurrency, "llmv-request")
     try:
         for finished in as_completed([workers.submit(follow, chain) for chain in order]):
-            finished.result()
+            if finished.exception():
+                raise failures[0]  # The later ones may only have been given up because of it.
     finally:
         ended.set()
         workers.shutdown(wait=False, cancel_futures=True)

@@ -1,8 +1,6 @@
 """Gemini on Vertex AI, the only place where it gives logprobs, and then only its likeliest tokens'."""
 
 import json
-import random
-import time
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -13,6 +11,7 @@ from ..base import Analysis, Prompt, Reading
 from .dispatch import chains, dispatch, singly
 from .options import check_limits, checked_key, checked_url
 from .replies import Refused, Result, counts, is_passing, parsing, refusal, summary
+from .retrying import Busy, with_retries
 from .top_k import REPLY_TOKENS, TOP_K, conversation, read_top_k, whole_analysis
 from .trial import trial_prompt
 
@@ -22,9 +21,6 @@ with needs_extra("gemini"):
     from google.genai import errors, types
 
     from .images import png
-
-LONGEST_WAIT_SECONDS = 120
-_JITTER = random.SystemRandom()  # The trainer's random state must not depend on the network.
 
 
 class GeminiBackend:
@@ -127,32 +123,24 @@ class GeminiBackend:
             **asked,
         )
         request = partial(self._client.models.generate_content, model=self.model, contents=contents, config=config)
-        return self._with_retries(lambda: parse(request()))
+        return with_retries(partial(self._attempt, lambda: parse(request())), self._retries)
 
-    def _with_retries(self, request: Callable[[], Result]) -> Result:
-        """The client's own retries cover neither a dropped connection nor `Retry-After`."""
+    def _attempt(self, request: Callable[[], Result]) -> Result:
         key = self._client._api_client.api_key  # It may have come from the environment.
-        for attempt in range(self._retries + 1):
-            asked_wait = ""
-            try:
-                with parsing(self.model, key):
-                    return request()
-            except Refused:
-                raise
-            except GoogleAuthError as error:
-                if not isinstance(error, TransportError):
-                    raise Refused(f"Vertex AI has no valid credentials: {summary(error, key)}") from None
-                cause = summary(error, key)
-            except errors.APIError as error:
-                if not is_passing(error.code):
-                    raise refusal(self.model, error.code, summary(error.message, key)) from None
-                cause, asked_wait = summary(error, key), getattr(error.response, "headers", {}).get("Retry-After", "")
-            except Exception as error:  # The client may use any of several HTTP libraries.
-                cause = summary(repr(error), key)
-            if attempt < self._retries:
-                backoff = min(0.5 * 2**attempt, 8) * _JITTER.uniform(0.75, 1)
-                time.sleep(min(int(asked_wait), LONGEST_WAIT_SECONDS) if asked_wait.isdecimal() else backoff)
-        raise VerifierError(f"{self.model} failed ({cause}), after {self._retries} retries")
+        try:
+            with parsing(self.model, key):
+                return request()
+        except VerifierError:
+            raise
+        except errors.APIError as error:
+            if not is_passing(error.code):
+                raise refusal(self.model, error.code, summary(error.message, key)) from None
+            headers = getattr(error.response, "headers", None)
+            raise Busy(f"{self.model} failed ({summary(error, key)})", headers) from None
+        except Exception as error:  # The client may use any of several HTTP libraries.
+            if isinstance(error, GoogleAuthError) and not isinstance(error, TransportError):
+                raise Refused(f"Vertex AI has no valid credentials: {summary(error, key)}") from None
+            raise Busy(f"{self.model} failed ({summary(repr(error), key)})") from None
 
 
 def _part(piece: Any) -> types.Part:

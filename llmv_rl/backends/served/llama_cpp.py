@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from ...scale import Scale
-from ..base import SCORE_OPENING, Analysis, Prompt, Reading
+from ..base import Analysis, Prompt, Reading
 from ..template import AFTER, BEFORE
 from .engine import TokenizingEngine
 from .images import png_base64
@@ -63,7 +63,7 @@ class LlamaCppEngine(TokenizingEngine):
     def analyse(self, prompt: Prompt, max_tokens: int, seed: int) -> Analysis:
         return self._complete(
             prompt,
-            {"n_predict": max_tokens, "seed": seed, "stop": [SCORE_OPENING]},
+            {"n_predict": max_tokens, "seed": seed},
             lambda reply: Analysis("" + reply["content"], cut_off=reply["stop_type"] == "limit", **_cost(reply)),
         )
 

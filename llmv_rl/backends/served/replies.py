@@ -2,8 +2,7 @@
 
 import math
 import re
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -54,16 +53,6 @@ def parsing(where: str, key: str | None) -> Iterator[None]:
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         cause = summary(f"{type(error).__name__}: {error}", key)
         raise UnusableReply(f"{where} answered with no usable distribution or text ({cause})") from None
-
-
-def until_usable(request: Callable[[], Result], retries: int) -> Result:
-    """The providers' clients retry by status, and take any 200 for a success."""
-    for attempt in range(retries):
-        try:
-            return request()
-        except UnusableReply:
-            time.sleep(min(0.05 * attempt, 1.0))
-    return request()
 
 
 def probabilities(logprobs: Sequence[Any]) -> list[float]:

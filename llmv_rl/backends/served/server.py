@@ -26,6 +26,7 @@ with needs_extra("server"):
     from .vllm import VllmEngine
 
 RETRIES_AT_START = 4
+KEY_VARIABLES = ("LLMV_API_KEY", "OPENAI_API_KEY")
 _BY_OWNER: dict[str, type[Engine]] = {"vllm": VllmEngine, "sglang": SglangEngine, "llamacpp": LlamaCppEngine}
 
 
@@ -35,10 +36,11 @@ class ServerBackend:
     Args:
         base_url: the server's address, or several of replicas with the same model.
         model: its name there; it may be left out if the server has only one.
-        api_key: by default `LLMV_API_KEY`, then `OPENAI_API_KEY`. A pickle leaves it out and reads those.
+        api_key: by default the first of `key_variables` that is set. A pickle leaves it out and reads those.
+        key_variables: by default `LLMV_API_KEY`, then `OPENAI_API_KEY`.
         engine: "vllm", "sglang", "llamacpp", or "openai" for top-k logprobs; "auto" asks the server.
         timeout: seconds for one request.
-        retries: of one request on each replica, after waits that double from 0.5 s to 8 s.
+        retries: of one request, after waits that double from 0.5 s to 8 s, and for ten minutes at most.
         concurrency: requests open at once on each replica; by default 32, or llama.cpp's slots.
         max_error: with top-k logprobs, raise if the unseen ones could move a score by more.
         max_prompt_tokens: shorten prompts with more text than this. Without it, one past the context raises.
@@ -52,6 +54,7 @@ class ServerBackend:
         model: str | None = None,
         *,
         api_key: str | None = None,
+        key_variables: Sequence[str] = KEY_VARIABLES,
         engine: str = "auto",
         timeout: float = 120.0,
         retries: int = 8,
@@ -68,12 +71,13 @@ class ServerBackend:
         self._timeout, self._retries, self._concurrency = timeout, retries, concurrency
         self._max_prompt_tokens = max_prompt_tokens
         self._reading: dict[str, Any] = {"max_error": max_error, "tokenizer": tokenizer, "extra_body": extra_body or {}}
-        self._key = checked_key(api_key or os.environ.get("LLMV_API_KEY") or os.environ.get("OPENAI_API_KEY"))
+        self._key_variables = key_variables
+        self._key = checked_key(api_key or next(filter(None, map(os.environ.get, key_variables)), None))
 
     def __reduce__(self) -> tuple[Any, ...]:
         limits = {"timeout": self._timeout, "retries": self._retries, "concurrency": self._concurrency}
         options = {"engine": self._engine_name, "max_prompt_tokens": self._max_prompt_tokens, **limits, **self._reading}
-        return partial(ServerBackend, **options), (self.urls, self.model)
+        return partial(ServerBackend, **options, key_variables=self._key_variables), (self.urls, self.model)
 
     @cached_property
     def engine(self) -> Engine:
@@ -94,7 +98,6 @@ class ServerBackend:
             raise VerifierError(
                 f"the replicas differ in their model or engine: {list(map(_described, cards.values()))}"
             )
-        self._replicas = len(cards)
         kind = _BY_OWNER.get(card.get("owned_by", "") if self._engine_name == "auto" else self._engine_name)
         pool = Pool(list(cards), self._key, self._timeout, self._retries)
         return (kind or ChatApiEngine)(Served(pool, self.model or card["id"], card, **self._reading))
@@ -145,9 +148,9 @@ class ServerBackend:
             self._open_requests,
         )
 
-    @property
+    @cached_property
     def _open_requests(self) -> int:
-        return (self._concurrency or self.engine.concurrency) * self._replicas
+        return self.engine.pool.limit(self._concurrency or self.engine.concurrency)
 
     def _fitted(self, prompt: Prompt, reserved: int) -> Prompt:
         if self._max_prompt_tokens is None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...errors import needs_extra
 from ...scale import Scale
-from ..base import SCORE_OPENING, Analysis, Prompt, Reading
+from ..base import Analysis, Prompt, Reading
 from .engine import Engine
 from .images import data_url
 from .replies import Result, by_score, counts, probabilities
@@ -48,7 +48,7 @@ class SglangEngine(Engine):
             cut_off = {"length": True, "stop": False}[reply["meta_info"]["finish_reason"]["type"]]
             return Analysis("" + reply["text"], cut_off=cut_off, **_cost(reply))
 
-        sampling = {"max_new_tokens": max_tokens, "sampling_seed": seed, "stop": [SCORE_OPENING]}
+        sampling = {"max_new_tokens": max_tokens, "sampling_seed": seed}
         return self._generate(prompt, {}, sampling, parse)
 
     def _generate(

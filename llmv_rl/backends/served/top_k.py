@@ -20,6 +20,10 @@ REPLY_TOKENS = 12
 Position = tuple[str, Sequence[tuple[str, float]]]
 Turn = tuple[str, list[str | Frame]]
 
+_EMPHASIS = str.maketrans("", "", "*`")
+# After these, what looked like a score was the start of "I'm", "A careful", "10" or "7.5".
+_GOES_ON = re.compile(r"['\u2019]\w| ?\w|[.,]\d")
+
 # With no tokenizer to ask, these are the shapes that control tokens take in open models.
 _CONTROL_TOKEN = re.compile(
     r"<(?=[|\uff5c]|[^<>\s]{1,40}\|>|/?(?:s|bos|eos|think|image|tool_\w+|(?:start|end)_of_\w+)>)|\[(?=/?[A-Z_]{4,20}\])"
@@ -41,10 +45,11 @@ def conversation(prompt: Prompt) -> list[Turn]:
 def read_top_k(positions: Sequence[Position], prompt: Prompt, scale: Scale, max_error: float, **cost: Any) -> Reading:
     """Read at the start of the reply or just after the tag, whichever has more mass on the scale."""
     tag = _split(prompt.prefill)[1]
+    plain = [(s.translate(_EMPHASIS), [(t.translate(_EMPHASIS), lp) for t, lp in top]) for s, top in positions]
     spellings = [spelling for token in scale.tokens for spelling in scale.spellings(token)]
     scores = np.array([index for index, token in enumerate(scale.tokens) for _ in scale.spellings(token)])
     readable, written = [], ""
-    for sampled, likeliest in positions:
+    for sampled, likeliest in plain:
         weights = probabilities([logprob for _, logprob in likeliest])
         seen, unseen = np.zeros(len(scale)), np.ones(len(spellings), dtype=bool)
         for (token, _), weight in zip(likeliest, weights, strict=True):
@@ -63,6 +68,11 @@ def read_top_k(positions: Sequence[Position], prompt: Prompt, scale: Scale, max_
             f"scores outside the API's likeliest tokens could move this one by {bound:.3f}, over "
             f"max_error={max_error:g}; use a shorter scale, a larger model, or a vLLM, SGLang or llama.cpp server"
         )
+    reply, opening = "".join(sampled for sampled, _ in plain), "".join(s for s, _ in plain[: len(readable) - 1])
+    gave_a_score = _less_the_tag(opening, plain[len(readable) - 1][0], tag) in spellings
+    # Prose that was an unlucky draw leaves the distribution sound.
+    if _GOES_ON.match(reply, len(written)) if gave_a_score else seen.sum() < 0.5:
+        raise Refused(f"the model replied {reply!r:.80}, which is no score; try another scale or model")
     return Reading(seen.tolist(), float(seen.sum()), error_bound=bound, **cost)
 
 

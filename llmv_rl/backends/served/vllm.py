@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from ...scale import Scale
-from ..base import SCORE_OPENING, Analysis, Prompt, Reading
+from ..base import Analysis, Prompt, Reading
 from ..template import AFTER, BEFORE, ChatFrame, runs
 from .engine import TokenizingEngine
 from .images import BLANK, chat_content
@@ -57,7 +57,7 @@ class VllmEngine(TokenizingEngine):
                 text = "" + choice["text"]
             return Analysis(text, cut_off=choice["finish_reason"] == "length", **token_counts(reply.get("usage")))
 
-        return self._complete(prompt, {"max_tokens": max_tokens, "seed": seed, "stop": [SCORE_OPENING]}, parse)
+        return self._complete(prompt, {"max_tokens": max_tokens, "seed": seed}, parse)
 
     def _complete(self, prompt: Prompt, options: dict[str, Any], parse: Callable[[Any], Result]) -> Result:
         body = {**PLAIN_SAMPLING, **self.served.extra_body, **options, "add_special_tokens": False}
