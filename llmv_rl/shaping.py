@@ -43,13 +43,14 @@ def reduce_progress(progress: NDArray[np.float64], steps: Sequence[str], reducti
     """One number for a text's step scores. None is above the last, which the text would get uncut.
 
     A plain mean would pay for cutting up or repeating the best part. So a step counts by its length, for no more
-    than any later score, and only the first time that it is written.
+    than any later score, and a line only the first time that it is written.
     """
     if reduction != "mean":
         return float(progress[-1] if reduction == "last" else progress.min())
     kept = np.minimum.accumulate(progress[::-1])[::-1]
-    first = {step.strip(): index for index, step in reversed(list(enumerate(steps)))}
-    return float(np.average(kept[list(first.values())], weights=[len(step) or 1 for step in first]))
+    first = {line.strip(): index for index, step in reversed(list(enumerate(steps))) for line in step.splitlines()}
+    weights = np.bincount([0, *first.values()], [0, *map(len, first)], minlength=len(steps))
+    return float(np.average(kept, weights=weights)) if weights.any() else float(kept[0])
 
 
 def step_advantages(

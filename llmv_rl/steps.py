@@ -40,9 +40,14 @@ def check_split(split: Split) -> None:
 def find_cuts(text: str, turns: Sequence[Span], split: Split, max_steps: int) -> list[int]:
     """Where each step but the first begins. `turns` are the parts of `text` that the policy wrote.
 
-    Separators and tool results stay with the step before them. Past `max_steps`, neighbours are merged evenly.
+    Separators and tool results stay with the step before them. Past `max_steps`, a run of repeats is one step, or it
+    could push a bad step into a later one; then neighbours are merged evenly.
     """
     starts = [begin + start for begin, end in turns for start in _step_starts(text[begin:end], split)]
+    if len(starts) > max_steps:
+        first = {text[start:end].strip(): start for start, end in reversed(list(pairwise([*starts, len(text)])))}
+        new = set(first.values())
+        starts = [start for before, start in pairwise([starts[0], *starts]) if before in new or start in new]
     if len(starts) > max_steps:
         starts = [starts[index * len(starts) // max_steps] for index in range(max_steps)]
     return starts[1:]

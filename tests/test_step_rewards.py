@@ -89,8 +89,19 @@ def test_a_repeated_step_earns_nothing():
     assert paid.advantages.sum(dim=1).tolist() == pytest.approx([0, 0], abs=1e-5)
 
 
+@pytest.mark.parametrize("reduce", ["min", "mean"])
+def test_repeats_past_the_cap_do_not_hide_a_bad_step(reduce):
+    once, often = reward_of(reduce=reduce)(["p"] * 2, ["q=0.1\n\n" + "q=0.9\n\n" * times for times in (1, 31)])
+    assert once == often == pytest.approx({"min": 0.1, "mean": 0.5}[reduce])
+    once, often = reward_of(reduce=reduce)(["p"] * 2, ["q=1\n\nq=0\n\n" + "q=1\n\n" * times for times in (1, 31)])
+    assert once == often == 0
+
+
 def test_empty_unbroken_and_endless_completions():
-    backend, texts = ScriptedBackend(), ["", "<|im_end|>", "q=0.3", "q=0.5\n\n" * 999 + "q=0.7"]
+    backend, texts = (
+        ScriptedBackend(),
+        ["", "<|im_end|>", "q=0.3", "".join(f"q=0.{n}\n\n" for n in range(999)) + "q=0.7"],
+    )
     paid = reward_of(backend).token_rewards(["p"] * 4, [encode(text) for text in texts], TOKENIZER)
     assert paid.rewards.sum(dim=1).tolist() == pytest.approx([0, 0, 0.3, 0.7])
     assert paid.mask.sum(dim=1).tolist() == [len(encode(text)) for text in texts]

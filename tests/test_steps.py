@@ -111,7 +111,7 @@ def test_a_completion_cut_off_inside_a_character_and_a_token_that_straddles_two_
 
 def test_a_long_completion_is_decoded_a_bounded_number_of_times(monkeypatch):
     tokenizer, lengths = tiny_tokenizer(), []
-    ids, decode = encode(tokenizer, "🙂\n\n") * 5000, tokenizer.decode
+    ids, decode = encode(tokenizer, *(f"{n}🙂\n\n" for n in range(5000))), tokenizer.decode
     monkeypatch.setattr(tokenizer, "decode", lambda ids, **options: lengths.append(len(ids)) or decode(ids, **options))
     assert len(split_tokens(ids, [True] * len(ids), tokenizer, "paragraphs", 4)[0]) == 4
     assert sum(lengths) < 100 * len(ids)

@@ -136,6 +136,19 @@ def test_the_wrong_steps_tokens_get_the_lowest_advantage(train, standardize):
     assert trainer.logged["verifier/steps"] == 2.75
 
 
+def test_groups_are_trls_where_their_prompts_differ(train):
+    class Observing(ProcessGRPOTrainer):
+        def _calculate_rewards(self, inputs, prompts, completions, completion_ids_list):
+            observed = [f"observation {index}" for index in range(len(prompts))]
+            return super()._calculate_rewards(inputs, observed, completions, completion_ids_list)
+
+    alike, observing = (
+        train(kind, stops_early(), None, process_reward=reward_of(split="turns")).gradient
+        for kind in (ProcessGRPOTrainer, Observing)
+    )
+    assert torch.equal(alike, observing) and alike.any()
+
+
 def add(a: int, b: int) -> int:
     """Add two numbers.
 

@@ -136,7 +136,7 @@ class VerifierReward:
             return tokens
 
         batch = {"prompts": prompts, "completions": completions, **columns}
-        return self.token_rewards_among(Ranks(self.gathers(batch)), batch, read_tokens, self.group_size)
+        return self.token_rewards_among(Ranks(self.gathers(batch)), batch, read_tokens)
 
     def step_table(self, completions: int = 4) -> list[dict[str, Any]]:
         """A row for each step of the latest call's first few completions: its text, score and reward."""
@@ -153,13 +153,13 @@ class VerifierReward:
             pieces = [self._pieces(completion) for completion in column(batch, "completions")]
             return self._samples(batch, pieces, one_text=self.model.mode == "process")
 
-        groups, mine = self._pay(ranks, read, self.group_size, batch.get("log_metric"), per_token=False)
+        groups, mine = self._pay(ranks, read, None, batch.get("log_metric"), per_token=False)
         return [float(reward) for group in groups for reward in group.rewards][mine]
 
     def token_rewards_among(
-        self, ranks: Ranks, batch: Batch, read_tokens: Callable[[], TokenBatch], group_size: int | None
+        self, ranks: Ranks, batch: Batch, read_tokens: Callable[[], TokenBatch], every: int | None = None
     ) -> TokenRewards:
-        """`token_rewards`, for an adapter that brings its own `ranks` and groups."""
+        """`token_rewards`, for an adapter that brings its own `ranks`, and may start a group at `every` so many."""
         process = self.model.mode == "process"
         tokens: TokenBatch
 
@@ -172,7 +172,7 @@ class VerifierReward:
             texts = tokens.texts() if batch["completions"] is None else batch["completions"]
             return self._samples({**batch, "completions": texts, "completion_ids": tokens.ids}, pieces, process)
 
-        groups, mine = self._pay(ranks, read, group_size, batch.get("log_metric"), per_token=True)
+        groups, mine = self._pay(ranks, read, every, batch.get("log_metric"), per_token=True)
         sizes = [sample.sizes for group in groups for sample in group.samples]
         rewards = [each for g in groups for each in (g.result.rewards if process else g.rewards[:, None])]
         advantages = [each for group in groups for each in group.advantages or ()]
@@ -191,13 +191,13 @@ class VerifierReward:
         return reader.read(batch, pieces, one_text)
 
     def _pay(
-        self, ranks: Ranks, read: Callable[[], list[Sample]], group_size: int | None, log_metric: Any, per_token: bool
+        self, ranks: Ranks, read: Callable[[], list[Sample]], every: int | None, log_metric: Any, per_token: bool
     ) -> tuple[list[PaidGroup], slice]:
         """Every rank's groups, and which of their samples are this rank's. Whatever can fail runs in a gather."""
         started = time.perf_counter()
         with ranks.turn():
             slices = ranks.gather(read)
-            groups = self._groups([sample for samples in slices for sample in samples], group_size)
+            groups = self._groups([sample for samples in slices for sample in samples], every)
             results = self._results(ranks, groups)
         paid = [
             PaidGroup(
@@ -209,9 +209,11 @@ class VerifierReward:
         offset = sum(len(samples) for samples in slices[: ranks.index])
         return paid, slice(offset, offset + len(slices[ranks.index]))
 
-    def _groups(self, samples: Sequence[Sample], group_size: int | None) -> list[list[Sample]]:
+    def _groups(self, samples: Sequence[Sample], every: int | None) -> list[list[Sample]]:
+        if every:  # Prompts may differ within the trainer's group, as each environment adds its own observation.
+            return [list(samples[start : start + every]) for start in range(0, len(samples), every)]
         runs = [list(run) for _, run in groupby(samples, key=lambda sample: sample.problem)]
-        size = group_size or len(samples)
+        size = self.group_size or len(samples)
         groups = [run[start : start + size] for run in runs for start in range(0, len(run), size)]
         if self.model.mode == "tournament" and len(groups) == len(samples) > 1:
             warnings.warn(
