@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from llmv_rl import Verifier
-from llmv_rl.backends.local import kernel_choice
+from llmv_rl.backends.local import kernel_choice, kernels
 from llmv_rl.backends.local.blocks import Blocks
 from llmv_rl.backends.local.kernel_choice import Heads, check_kernels, choose_kernels
 from llmv_rl.backends.local.kernels import Kernels
@@ -36,6 +36,14 @@ def test_a_block_gets_just_the_keys_that_its_queries_see(window):
             assert rows.tolist() == np.flatnonzero(related[span].any(axis=0)).tolist()
             seen[span, rows.numpy()] = (mask == 0).numpy()
         assert np.array_equal(seen, expected)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama_biased"])
+def test_the_products_for_large_weights_give_the_same_scores(name, monkeypatch):
+    verifier = Verifier.from_model(*tiny_text_model(name), min_mass=0, batch_tokens=64)
+    expected = verifier.score("1 + 1", ["2", "3"])
+    monkeypatch.setattr(kernels, "LARGE_WEIGHT", 0)
+    np.testing.assert_allclose(verifier.score("1 + 1", ["2", "3"]), expected, atol=1e-5)
 
 
 class DropsTheWindow(Kernels):

@@ -7,6 +7,10 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, 
 
 from .blocks import Blocks
 
+# From this size oneDNN's float32 products were 1.2 to 1.7 times as fast as MKL's, on an AMD EPYC.
+LARGE_WEIGHT = 2048 * 2048
+_HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+
 
 class Kernels:
     """States are [tokens, width]; queries, keys and values are [tokens, heads, head size].
@@ -15,9 +19,13 @@ class Kernels:
     """
 
     def project(self, states: torch.Tensor, layer: Any) -> torch.Tensor:
+        if _suits_onednn(layer.weight):
+            return torch.ops.mkldnn._linear_pointwise(states, layer.weight, layer.bias, "none", [], "")
         return linear(states, layer.weight, layer.bias)
 
     def add_projection(self, residual: torch.Tensor, states: torch.Tensor, layer: Any) -> torch.Tensor:
+        if _suits_onednn(layer.weight):
+            return residual.add_(self.project(states, layer))
         residual.addmm_(states, layer.weight.T)
         return residual if layer.bias is None else residual.add_(layer.bias)
 
@@ -49,3 +57,7 @@ class Kernels:
             attended = scaled_dot_product_attention(*(each[None] for each in inputs), attn_mask=mask, scale=scale)
             output[span] = attended[0].unflatten(1, (-1, blocks.group)).transpose(0, 1)
         return output.flatten(1, 2)
+
+
+def _suits_onednn(weight: torch.Tensor) -> bool:
+    return _HAS_BOTH and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= LARGE_WEIGHT
