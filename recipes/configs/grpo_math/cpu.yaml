@@ -13,8 +13,8 @@ max_new_tokens: 32
 gradient_checkpointing: false
 verifier: HuggingFaceTB/SmolLM2-1.7B-Instruct
 mode: outcome
-criteria: answer
-scale: digits
+criteria: short_answer  # Less gameable than `answer` on digits, but not safe as the only reward: see docs/audit.md.
+scale: yes_no
 use_reference: true
 eval_size: 100
 eval_every: 0
