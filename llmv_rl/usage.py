@@ -22,7 +22,8 @@ class Usage:
 
     def __add__(self, other: "Usage") -> "Usage":
         totals: dict[str, Any] = {name: value + getattr(other, name) for name, value in vars(self).items()}
-        return Usage(**totals | {"error_bound": max(self.error_bound, other.error_bound)})
+        totals["error_bound"] = max(self.error_bound, other.error_bound)
+        return Usage(**totals)
 
     def metrics(self) -> dict[str, float | None]:
         mean_mass = self.mass / self.prompts if self.prompts else None

@@ -53,8 +53,9 @@ class Kernels:
         output = torch.empty_like(grouped, memory_format=torch.contiguous_format)
         key, value = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
         for span, rows, mask in blocks.masked:
-            inputs = grouped[span].transpose(0, 1).flatten(1, 2), key.index_select(1, rows), value.index_select(1, rows)
-            attended = scaled_dot_product_attention(*(each[None] for each in inputs), attn_mask=mask, scale=scale)
+            queries = grouped[span].transpose(0, 1).flatten(1, 2)
+            keys, values = key.index_select(1, rows), value.index_select(1, rows)
+            attended = scaled_dot_product_attention(queries[None], keys[None], values[None], mask, scale=scale)
             output[span] = attended[0].unflatten(1, (-1, blocks.group)).transpose(0, 1)
         return output.flatten(1, 2)
 
