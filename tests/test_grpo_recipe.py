@@ -235,7 +235,7 @@ def test_accelerate_reads_the_shipped_configs():
     from accelerate.commands.config.config_args import load_config_from_file
 
     files = sorted((CONFIGS / "accelerate").glob("*.yaml"))
-    assert [load_config_from_file(str(file)).num_processes for file in files] == [8, 1]
+    assert [load_config_from_file(str(file)).num_processes for file in files] == [8, 16, 1]
 
 
 def test_the_format_reward_needs_a_box_and_a_clean_stop():
