@@ -13,6 +13,7 @@ import importlib
 import json
 import time
 from collections.abc import Callable
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -56,7 +57,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("url")
     parser.add_argument("model")
-    parser.add_argument("--data", help="a MATH file to cut the texts from")
+    parser.add_argument("--data", type=Path, help="a MATH file to cut the texts from")
     parser.add_argument("--solution-tokens", type=int, default=300)
     parser.add_argument("--analysis-tokens", type=int, default=256)
     args = parser.parse_args()
