@@ -24,6 +24,8 @@ from llmv_rl import RewardModel, Verifier
 from llmv_rl.errors import VerifierWarning
 
 TOLERANCE = {"float32": 1e-4, "bfloat16": 0.05}
+# vLLM's CPU environment has no torchvision, so it resizes frames with another library.
+RESIZING_TOLERANCE = 0.01
 # Dense bfloat16, from NVIDIA's data sheets, by the name that the driver gives.
 PEAK_TFLOPS = {"NVIDIA H100 80GB HBM3": 989, "NVIDIA H200": 989}
 # Blocks of 32 are the smallest that vLLM takes on a CPU. Its default of 128 shares far less of each prompt.
@@ -86,7 +88,8 @@ def against_peers(backend: Any, workload: Workload, vllm: Vllm | None, args: arg
             peers["limit"] = limit = Limit(backend, recorder.rounds)
         for name, peer in peers.items():
             timing = peer(recorder.rounds)
-            if timing.error is not None and not timing.error <= TOLERANCE[args.dtype]:
+            resized = name == "vllm" and limit is None
+            if timing.error is not None and not timing.error <= TOLERANCE[args.dtype] + resized * RESIZING_TOLERANCE:
                 raise SystemExit(f"the {name} peer's scores differ by {timing.error:.2g}, so no speed is reported")
             theirs.setdefault(name, []).append(timing)
     usage = RewardModel.metrics(results)
