@@ -58,6 +58,7 @@ def read_top_k(positions: Sequence[Position], prompt: Prompt, scale: Scale, max_
                 seen[scores[spellings.index(spelling)]] += weight
                 unseen[spellings.index(spelling)] = False
         readable.append((seen, scores[unseen], min(weights), max(0.0, 1 - sum(weights))))
+        gave_a_score = _less_the_tag(written, sampled, tag) in spellings
         written += sampled
         if not tag.startswith(written.strip()):
             break
@@ -68,8 +69,7 @@ def read_top_k(positions: Sequence[Position], prompt: Prompt, scale: Scale, max_
             f"scores outside the API's likeliest tokens could move this one by {bound:.3f}, over "
             f"max_error={max_error:g}; use a shorter scale, a larger model, or a vLLM, SGLang or llama.cpp server"
         )
-    reply, opening = "".join(sampled for sampled, _ in plain), "".join(s for s, _ in plain[: len(readable) - 1])
-    gave_a_score = _less_the_tag(opening, plain[len(readable) - 1][0], tag) in spellings
+    reply = "".join(sampled for sampled, _ in plain)
     # Prose that was an unlucky draw leaves the distribution sound.
     if _GOES_ON.match(reply, len(written)) if gave_a_score else seen.sum() < 0.5:
         raise Refused(f"the model replied {reply!r:.80}, which is no score; try another scale or model")
