@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +20,19 @@ WRIST_CAMERA = "robot0_eye_in_hand"
 SETTLING_STEPS = 10
 HOLD_STILL = np.array([0, 0, 0, 0, 0, 0, -1.0])
 PLACEMENT_TRIES = 100
+ROBOT_SENSORS = ("robot0_eef_pos", "robot0_eef_quat", "robot0_gripper_qpos")
 
 Observation = dict[str, np.ndarray]
+
+
+@dataclass
+class Episode:
+    """Where the episode under way stands."""
+
+    first: Observation
+    latest: Observation
+    steps: int = 0
+    success: bool = False
 
 
 def find_task(suite: str, task: int) -> Any:
@@ -65,7 +77,7 @@ class LiberoEnv(gym.Env):
         self._libero = _build(self.task_file, find_assets(assets))
         self._cameras: Cameras | None = None
         self._frames: dict[str, np.ndarray] = {}
-        self._steps = 0
+        self.episode = Episode({}, {})
 
         self.action_space = gym.spaces.Box(-1, 1, (7,), np.float32)
         sizes = {"state": 8, "objects": 3 * len(self._libero.obj_of_interest)}
@@ -86,19 +98,19 @@ class LiberoEnv(gym.Env):
             self._libero.sim.set_state_from_flattened(self.initial_states[index])
             self._libero.sim.forward()
         for _ in range(SETTLING_STEPS):
-            readings = self._libero.step(HOLD_STILL)[0]
-        self._steps, self._frames = 0, {}
-        return self._observe(readings), {}
+            self._advance(HOLD_STILL)
+        self.episode, self._frames = Episode(self._observe(), self._observe()), {}
+        return self._observe(), {}
 
     def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         action = np.asarray(action, np.float64)
         if action.shape != (7,) or not np.isfinite(action).all():
             raise ValueError(f"an action is 7 finite numbers, not {action}")
-        readings, _, done, _ = self._libero.step(action)
-        self._steps, self._frames = self._steps + 1, {}
-        success = bool(done)
-        truncated = not success and self._steps >= self.max_steps
-        return self._observe(readings), float(success), success, truncated, {"is_success": success}
+        success = self._advance(action)
+        self.episode, self._frames = Episode(self.episode.first, self._observe(), self.episode.steps + 1, success), {}
+        truncated = not success and self.episode.steps >= self.max_steps
+        observation = {name: values.copy() for name, values in self.episode.latest.items()}
+        return observation, float(success), success, truncated, {"is_success": success}
 
     def camera(self, name: str) -> np.ndarray:
         """The upright view from a camera, drawn at most once a step."""
@@ -140,11 +152,16 @@ class LiberoEnv(gym.Env):
         finally:
             np.random.set_state(learner_state)
 
-    def _observe(self, readings: dict[str, np.ndarray]) -> Observation:
+    def _advance(self, action: np.ndarray) -> bool:
+        from .physics import advance  # imports MuJoCo, which must wait until MUJOCO_GL is set
+
+        return advance(self._libero, action)
+
+    def _observe(self) -> Observation:
         from robosuite.utils.transform_utils import quat2axisangle
 
-        rotation = quat2axisangle(readings["robot0_eef_quat"].copy())
-        state = [readings["robot0_eef_pos"], rotation, readings["robot0_gripper_qpos"]]
+        position, quaternion, fingers = (self._libero._observables[name]._sensor({}) for name in ROBOT_SENSORS)
+        state = [position, quat2axisangle(quaternion), fingers]
         objects = [
             self._libero.object_states_dict[name].get_geom_state()["pos"] for name in self._libero.obj_of_interest
         ]

@@ -9,6 +9,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from llmv_envs.libero import LiberoEnv, SetupError
+from llmv_envs.libero.demonstrations import demonstrate
 from llmv_envs.libero.environment import AGENT_CAMERA, HOLD_STILL, SETTLING_STEPS, WRIST_CAMERA
 from llmv_envs.libero.installation import MESH_FOLDERS, find_assets
 
@@ -46,6 +47,18 @@ def test_moves_and_looks_like_stock_libero(ketchup, rng):
     np.testing.assert_allclose(ours["objects"][:3], theirs["ketchup_1_pos"], atol=1e-5)
     for camera, frame in frames.items():
         assert np.abs(frame.astype(int) - raw_frames[camera][::-1]).mean() < 0.01
+
+
+def test_a_whole_pick_and_place_equals_liberos_own_stepping_bit_for_bit(ketchup, monkeypatch):
+    def episode():
+        observations, _, success = demonstrate(ketchup, np.random.default_rng(0), shortfall=0)
+        assert success
+        return [np.concatenate(list(seen.values())) for seen in observations], ketchup._snapshot().qpos
+
+    ours = episode()
+    monkeypatch.setattr(ketchup, "_advance", lambda action: bool(ketchup._libero.step(action)[2]))
+    for found, stock in zip(ours, episode(), strict=True):
+        np.testing.assert_array_equal(found, stock)
 
 
 def test_an_episode_does_not_depend_on_the_one_before(ketchup):
