@@ -6,6 +6,7 @@ from typing import Any
 from llmv_envs.math.grading import has_box, is_correct
 from llmv_rl import RewardModel, Verifier, VerifierReward
 from llmv_rl.chat import completion_steps
+from llmv_rl.placebo import ShuffledRewardModel
 
 from .policy import resolve_dtype, stop_token_ids
 from .settings import SELF, GrpoSettings
@@ -50,7 +51,7 @@ def build_rewards(
     }
     if not settings.beta:
         return rewards
-    model = RewardModel(
+    model = (ShuffledRewardModel if settings.placebo else RewardModel)(
         verifier
         or Verifier.from_model(
             policy, tokenizer, max_prompt_tokens=settings.max_prompt_tokens, **_verifier_settings(settings)

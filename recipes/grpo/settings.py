@@ -60,6 +60,7 @@ class GrpoSettings(verifier.VerifierFlags):
     split: Literal["paragraphs", "lines"] = setting("paragraphs", "the process mode's steps")
     max_completion_steps: int = setting(16, "in the process mode, more steps than this are merged", 2)
     only_tied_groups: bool = setting(False, "do not score a group that has both right and wrong answers")
+    placebo: bool = setting(False, "shuffle the verifier's scores within each group, as a control")
     criteria: str = setting("math", "a built-in name or a Markdown file")
     scale: Literal["letters", "digits", "yes_no"] = setting("letters", "the score tokens")
     repeats: int = setting(1, "K; odd repeats swap a pair's slots", 1)
@@ -86,6 +87,8 @@ class GrpoSettings(verifier.VerifierFlags):
             raise ValueError("--correct-weight, --format-weight and --beta are all 0, so there is no reward")
         if self.only_tied_groups and not self.correct_weight:
             raise ValueError("--only-tied-groups leaves the other groups to --correct-weight, which is 0")
+        if self.placebo and self.mode == "process":
+            raise ValueError("--placebo swaps whole completions' scores, so it needs --mode outcome or tournament")
         if self.completions_per_step % self.processes:
             raise ValueError(
                 f"{self.completions_per_step} completions a step do not split over {self.processes} processes"
