@@ -10,7 +10,7 @@ import contextlib
 import sys
 from collections.abc import Sequence
 
-from llmv_rl import RewardModel, VerifierError
+from llmv_rl import VerifierError
 from llmv_rl.errors import needs_extra
 
 with needs_extra("libero"):
@@ -22,6 +22,7 @@ with needs_extra("libero"):
     from llmv_recipes.common.settings import fail, one_line_errors, parse_settings, say
     from llmv_recipes.common.tracking import open_log
     from llmv_recipes.common.verifier import TokenBudget
+    from llmv_recipes.dsrl.rewards import build_rewards
     from llmv_recipes.dsrl.settings import MAY_CHANGE, STAND_IN, Settings
     from llmv_recipes.dsrl.summary import summarise
     from llmv_recipes.dsrl.trainer import Stopped, Trainer
@@ -34,27 +35,6 @@ def build_task(settings: Settings) -> LiberoEnv:
     libero.reset(seed=0)
     libero.render()  # a GL driver that does not work shows itself now
     return libero
-
-
-def build_rewards(settings: Settings, libero: LiberoEnv) -> RewardModel | None:
-    if settings.weight == 0:
-        return None
-    choice = settings.choice(settings.verifier, settings.verifier_device or settings.device, settings.verifier_dtype)
-    options = settings.reasoning_and_cache(settings.seed)
-    verifier = choice.load(settings.criteria, scale=settings.scale, repeats=settings.repeats, **options)
-    verifier.check_frames()
-    # The first success may be hours away, so find out now whether the model loads and answers on the scale.
-    verifier.progress(libero.instruction, [libero.render()])
-    return RewardModel(
-        verifier,
-        mode="process",
-        weight=settings.weight,
-        frames=settings.frames,
-        shaping=settings.shaping,
-        gamma=settings.gamma,
-        successful_only=settings.successful_only,
-        on_error=settings.on_error,
-    )
 
 
 def build_policy(settings: Settings, libero: LiberoEnv) -> FlowPolicy:

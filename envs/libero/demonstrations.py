@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+import gymnasium as gym
 import numpy as np
 
-from .environment import LiberoEnv, Observation
+from .environment import Observation
 
 SCRIPTED_TASKS = (("libero_90", 48), ("libero_90", 58), ("libero_object", 4))
 OPEN, CLOSED = -1.0, 1.0
@@ -31,7 +32,7 @@ def robot_action(command: np.ndarray) -> np.ndarray:
     return np.insert(np.clip(command, -1, 1), [3, 3, 3], 0, axis=-1)
 
 
-def demonstrate(env: LiberoEnv, rng: np.random.Generator, shortfall: float) -> Demonstration:
+def demonstrate(env: gym.Env, rng: np.random.Generator, shortfall: float) -> Demonstration:
     """Picks up the bottle and lets it go `shortfall` metres before the middle of the container."""
     observation, _ = env.reset(seed=int(rng.integers(2**32)))
     observations, commands, success = [observation], [], False

@@ -11,6 +11,7 @@ from llmv_rl import RewardModel, Trajectory
 from llmv_rl.shaping import sample_steps
 from llmv_rl.trainers.gym_wrapper import RecordFrames
 
+from .rewards import verifiers_view
 from .rollouts import save_rollout
 from .sac import DsrlSAC
 from .settings import Settings
@@ -34,7 +35,10 @@ class Evaluator:
         self._settings, self._libero, self._policy, self._rewards = settings, libero, policy, rewards
         self._videos, self._between_episodes = videos, between_episodes
         self._recorder = RecordFrames(libero, capture=libero.deferred_render)
-        self._env = NoiseSpace(self._recorder, policy, chunk=settings.chunk, observe=settings.observe)
+        self._gauges = None
+        if rewards is not None and not settings.has_model:
+            self._gauges = RecordFrames(self._recorder, capture=verifiers_view(settings, libero))
+        self._env = NoiseSpace(self._gauges or self._recorder, policy, chunk=settings.chunk, observe=settings.observe)
 
     def base_policy(self) -> dict[str, float]:
         """The frozen policy as it is meant to be run, on fresh Gaussian noise at every step of its horizon."""
@@ -76,8 +80,10 @@ class Evaluator:
         progress = None
         if self._rewards is not None:
             # With no verdict given, a failed episode is scored too.
-            [result] = self._rewards.evaluate([[Trajectory(self._libero.instruction, frames)]])
+            seen = frames if self._gauges is None else self._gauges.take_frames([step - 1 for step in steps])
+            [result] = self._rewards.evaluate([[Trajectory(self._libero.instruction, seen)]])
             progress = result.progress[0]
-        title = f"{self._settings.policy_name}, {name}: {'success' if success else 'failure'}"
+        judge = "" if self._gauges is None else f"{self._settings.verifier} verifier, "
+        title = f"{self._settings.policy_name}, {judge}{name}: {'success' if success else 'failure'}"
         fps = self._libero.metadata["render_fps"] / steps.step
         write_video(self._videos / f"{name}.mp4", steps, frames, progress, title, fps)

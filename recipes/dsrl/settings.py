@@ -10,6 +10,7 @@ from ..common import verifier
 from ..common.settings import setting
 
 STAND_IN = "stand-in"
+SIMULATED, PLACEBO = "simulated", "elapsed-time"
 
 # What may differ when a run is resumed.
 MAY_CHANGE = (
@@ -41,7 +42,11 @@ class Settings(verifier.VerifierFlags):
     stand_in_shortfall: float = setting(0.14, "how far short of the container the script lets go, in metres")
     stand_in_spread: float = setting(0.07, "the standard deviation of that distance", minimum=0)
 
-    verifier: str = setting("Qwen/Qwen3-VL-8B-Instruct", "the vision model that scores progress")
+    verifier: str = setting(
+        "Qwen/Qwen3-VL-8B-Instruct",
+        f"the vision model that scores progress; '{SIMULATED}' for true progress, or '{PLACEBO}' for a placebo",
+    )
+    simulated_noise: float = setting(0.085, "the deviation of their scores; 0.085 gives a VOC of 0.966", minimum=0)
     verifier_device: str | None = setting(None, "where it runs; by default --device")
     verifier_dtype: str | None = setting(None, "by default bfloat16 on a GPU and float32 on a CPU")
     criteria: str = setting("robot", "built-in criteria, or a Markdown file")
@@ -77,6 +82,8 @@ class Settings(verifier.VerifierFlags):
         if max(self.discount, self.tau) > 1:
             raise ValueError(f"--discount and --tau must be at most 1, not {self.discount} and {self.tau}")
         self.check_verifier(self.verifier)
+        if not self.has_model and (self.verifier_url or self.reasoning_tokens or self.verifier_engine != "auto"):
+            raise ValueError(f"--verifier {self.verifier} is no model, so it takes no server, engine or analysis")
         cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
         devices = ["cpu", "cuda", *cards] if cards else ["cpu"]
         if self.device not in devices:
@@ -88,6 +95,10 @@ class Settings(verifier.VerifierFlags):
     def gamma(self) -> float:
         """The discount of one query."""
         return self.discount**self.chunk
+
+    @property
+    def has_model(self) -> bool:
+        return self.verifier not in (SIMULATED, PLACEBO)
 
     @property
     def policy_name(self) -> str:

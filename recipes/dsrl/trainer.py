@@ -20,6 +20,7 @@ from ..common.tracking import Log
 from .checkpoint import Position, load_checkpoint, save_checkpoint
 from .evaluation import Evaluator
 from .networks import DsrlPolicy, Encoder
+from .rewards import verifiers_view
 from .sac import DsrlSAC
 from .settings import Settings
 
@@ -69,7 +70,7 @@ class Trainer:
         env: gym.Env = NoiseSpace(libero, policy, chunk=settings.chunk, observe=settings.observe)
         self._scorer = None
         if rewards is not None:
-            env = RecordFrames(env, capture=libero.deferred_render)
+            env = RecordFrames(env, capture=verifiers_view(settings, libero))
             self._scorer = VerifierCallback(
                 rewards, libero.instruction, max_pending=settings.max_pending, wait_at_end=False
             )

@@ -1,0 +1,49 @@
+"""The recipe's dense reward: from a vision model, the simulated verifier or the placebo."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llmv_envs.libero import LiberoEnv
+from llmv_envs.libero.simulated_verifier import Gauge, SimulatedBackend
+from llmv_rl import RewardModel, Verifier
+
+from ..common.settings import say
+from .settings import SIMULATED, Settings
+
+
+def verifiers_view(settings: Settings, libero: LiberoEnv) -> Callable[[], Any]:
+    """What `RecordFrames` should capture for the verifier."""
+    if settings.has_model:
+        return libero.deferred_render
+    return Gauge(libero, "progress" if settings.verifier == SIMULATED else "time")
+
+
+def build_rewards(settings: Settings, libero: LiberoEnv) -> RewardModel | None:
+    if settings.weight == 0:
+        return None
+    return RewardModel(
+        _load_verifier(settings, libero) if settings.has_model else _simulate_verifier(settings),
+        mode="process",
+        weight=settings.weight,
+        frames=settings.frames,
+        shaping=settings.shaping,
+        gamma=settings.gamma,
+        successful_only=settings.successful_only,
+        on_error=settings.on_error,
+    )
+
+
+def _load_verifier(settings: Settings, libero: LiberoEnv) -> Verifier:
+    choice = settings.choice(settings.verifier, settings.verifier_device or settings.device, settings.verifier_dtype)
+    options = settings.reasoning_and_cache(settings.seed)
+    verifier = choice.load(settings.criteria, scale=settings.scale, repeats=settings.repeats, **options)
+    verifier.check_frames()
+    # The first success may be hours away, so find out now whether the model loads and answers on the scale.
+    verifier.progress(libero.instruction, [libero.render()])
+    return verifier
+
+
+def _simulate_verifier(settings: Settings) -> Verifier:
+    source = "true progress" if settings.verifier == SIMULATED else "elapsed time, as a placebo"
+    say(f"The verifier is simulated: it sees no picture, and gives {source}, with noise.")
+    return Verifier(SimulatedBackend(settings.simulated_noise), settings.criteria, scale=settings.scale)
