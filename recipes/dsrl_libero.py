@@ -41,10 +41,8 @@ def build_policy(settings: Settings, libero: LiberoEnv) -> FlowPolicy:
     if settings.policy != STAND_IN:
         return PiZeroPolicy(settings.policy, settings.device)
     say("The base policy is a small stand-in for pi-zero, cloned from scripted demonstrations on first use.")
-    demonstrations, updates = settings.stand_in_demonstrations, settings.stand_in_updates
-    return load_stand_in(
-        libero, Cloning(demonstrations, updates, settings.stand_in_shortfall, settings.stand_in_spread)
-    )
+    faults = settings.stand_in_shortfall, settings.stand_in_spread, settings.stand_in_too_high
+    return load_stand_in(libero, Cloning(settings.stand_in_demonstrations, settings.stand_in_updates, *faults))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

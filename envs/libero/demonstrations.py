@@ -32,11 +32,11 @@ def robot_action(command: np.ndarray) -> np.ndarray:
     return np.insert(np.clip(command, -1, 1), [3, 3, 3], 0, axis=-1)
 
 
-def demonstrate(env: gym.Env, rng: np.random.Generator, shortfall: float) -> Demonstration:
-    """Picks up the bottle and lets it go `shortfall` metres before the middle of the container."""
+def demonstrate(env: gym.Env, rng: np.random.Generator, shortfall: float, too_high: float = 0.0) -> Demonstration:
+    """Grips the bottle `too_high` metres above its neck, and lets go `shortfall` before the container's middle."""
     observation, _ = env.reset(seed=int(rng.integers(2**32)))
     observations, commands, success = [observation], [], False
-    for command in islice(_script(observations, shortfall), MAX_STEPS):
+    for command in islice(_script(observations, shortfall, too_high), MAX_STEPS):
         commands.append(command)
         pushed = command + np.append(rng.normal(0, PUSH, 3), 0)
         observation, _, terminated, _, _ = env.step(robot_action(pushed))
@@ -45,7 +45,7 @@ def demonstrate(env: gym.Env, rng: np.random.Generator, shortfall: float) -> Dem
     return Demonstration(observations[:-1], np.array(commands, np.float32), success)
 
 
-def _script(observations: list[Observation], shortfall: float) -> Iterator[np.ndarray]:
+def _script(observations: list[Observation], shortfall: float, too_high: float) -> Iterator[np.ndarray]:
     """Yields a command for the latest of `observations`, which the caller extends."""
 
     def toward(goal: np.ndarray, gripper: float) -> np.ndarray:
@@ -60,10 +60,11 @@ def _script(observations: list[Observation], shortfall: float) -> Iterator[np.nd
     up = np.array([0, 0, 1.0])
     way = (container - bottle) * [1, 1, 0]
     drop = bottle + way * (1 - shortfall / np.linalg.norm(way)) + CARRY * up
+    grip = bottle + (GRIP + too_high) * up
 
     yield from reach(bottle + HOVER * up, OPEN, 0.02)
-    yield from reach(bottle + GRIP * up, OPEN, 0.012)
-    yield from (toward(bottle + GRIP * up, CLOSED) for _ in range(GRIP_STEPS))
+    yield from reach(grip, OPEN, 0.012)
+    yield from (toward(grip, CLOSED) for _ in range(GRIP_STEPS))
     yield from reach(bottle + CARRY * up, CLOSED, 0.05)
     yield from reach(drop, CLOSED, 0.02)
     yield from (toward(drop, OPEN) for _ in range(RELEASE_STEPS))

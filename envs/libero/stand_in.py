@@ -7,7 +7,7 @@ the bottle short of the container, which leaves an agent something to learn.
 import os
 import pickle
 import warnings
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -24,16 +24,29 @@ FORMAT_VERSION = 1
 HORIZON, COMMAND_DIM, FEATURE_DIM, WIDTH = 10, 4, 10, 256
 FLOW_STEPS = 10
 BATCH_SIZE, LEARNING_RATE = 256, 3e-3
+GRIP_SPREAD = 0.02
 
 
 @dataclass(frozen=True)
 class Cloning:
-    """Each demonstration lets go `shortfall` ± `spread` metres before the middle of the container."""
+    """Each demonstration lets go `shortfall` ± `spread` metres before the middle of the container.
+
+    With `too_high`, each also grips that many metres, ± 2 cm, above the bottle's neck. From 3 cm on, it misses.
+    """
 
     demonstrations: int = 40
     updates: int = 6000
     shortfall: float = 0.14
     spread: float = 0.07
+    too_high: float = 0.0
+
+    @property
+    def name(self) -> str:
+        numbers = [self.demonstrations, self.updates, self.shortfall, self.spread]
+        return "_".join(map(str, numbers + [self.too_high] * bool(self.too_high)))
+
+    def draw_faults(self, rng: np.random.Generator) -> tuple[float, float]:
+        return rng.normal(self.shortfall, self.spread), self.too_high and rng.normal(self.too_high, GRIP_SPREAD)
 
 
 class StandInPolicy(nn.Module):
@@ -72,8 +85,7 @@ def load_stand_in(env: LiberoEnv, cloning: Cloning) -> StandInPolicy:
         raise SetupError(
             f"the stand-in policy has no script for {env.suite} {env.task}: use pi-zero, or one of {known}"
         )
-    name = "_".join(map(str, [env.suite, env.task, *asdict(cloning).values()]))
-    path = cache_folder() / f"stand-in-v{FORMAT_VERSION}" / f"{name}.pt"
+    path = cache_folder() / f"stand-in-v{FORMAT_VERSION}" / f"{env.suite}_{env.task}_{cloning.name}.pt"
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         policy = StandInPolicy()
@@ -85,7 +97,7 @@ def load_stand_in(env: LiberoEnv, cloning: Cloning) -> StandInPolicy:
                 warnings.warn(f"{path} is damaged ({first_line(error)}); cloning the stand-in again", stacklevel=2)
         rng = np.random.default_rng(0)
         demonstrations = [
-            demonstrate(env, rng, rng.normal(cloning.shortfall, cloning.spread))
+            demonstrate(env, rng, *cloning.draw_faults(rng))
             for _ in trange(cloning.demonstrations, desc="Demonstrations for the stand-in", disable=None)
         ]
         _clone(policy, demonstrations, cloning.updates)

@@ -41,6 +41,7 @@ class Settings(verifier.VerifierFlags):
     stand_in_updates: int = setting(6000, "gradient steps of cloning", minimum=1)
     stand_in_shortfall: float = setting(0.14, "how far short of the container the script lets go, in metres")
     stand_in_spread: float = setting(0.07, "the standard deviation of that distance", minimum=0)
+    stand_in_too_high: float = setting(0.0, "how far above its neck the script grips the bottle; 0.03 m misses")
 
     verifier: str = setting(
         "Qwen/Qwen3-VL-8B-Instruct",
