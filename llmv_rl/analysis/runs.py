@@ -14,6 +14,11 @@ FORMAT_VERSION = 1
 METRICS = ("eval/success", "eval/accuracy")
 # An episode's or an optimiser step's duration. Both include the wait for the verifier, and neither evaluation.
 DURATIONS = ("train/seconds", "step_time")
+# A run from before a recipe had a setting ran as with its default.
+LATER_SETTINGS: dict[str, dict[str, Any]] = {
+    "grpo_math": {"placebo": False},
+    "dsrl_libero": {"simulated_noise": 0.085, "stand_in_too_high": 0.0},
+}
 
 Array = NDArray[np.float64]
 Row = dict[str, Any]
@@ -100,7 +105,8 @@ def _read_config(folder: Path) -> tuple[int, dict[str, Any]]:
             digests = config["file_digests"] if isinstance(config.get("file_digests"), dict) else {}
             # An input file is known by its name and content, wherever it lay.
             files = {name: f"{Path(str(settings.get(name))).name}@{digests[name]!s:.8}" for name in digests}
-            return seed, {"recipe": config.get("recipe"), **settings, **files}
+            later = {k: v for k, v in LATER_SETTINGS.get(str(config.get("recipe")), {}).items() if k not in settings}
+            return seed, {"recipe": config.get("recipe"), **settings, **later, **files}
     raise ValueError("it is no run: its config.json has no valid format_version, seed or settings")
 
 

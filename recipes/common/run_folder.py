@@ -35,8 +35,8 @@ class RunFolder:
         files = {k: Path(v).expanduser() for k, v in self._fixed.items() if isinstance(v, str)}
         self._files = {name: _digest(path) for name, path in files.items() if os.path.isfile(path)}
         # Defaults are left out, so that a setting added by a later release does not rename earlier runs.
-        defaults = {field.name: field.default for field in dataclasses.fields(settings)}
-        chosen = {name: value for name, value in self._fixed.items() if value != defaults[name]}
+        self._defaults = {field.name: field.default for field in dataclasses.fields(settings)}
+        chosen = {name: value for name, value in self._fixed.items() if value != self._defaults[name]}
         digest = hashlib.sha256(json.dumps([chosen, self._files], sort_keys=True).encode()).hexdigest()[:8]
         default = f"runs/{recipe}-{settings.preset}-seed{settings.seed}-{digest}"
         self.path = Path(settings.output_dir or default).expanduser()
@@ -86,9 +86,9 @@ class RunFolder:
             raise ValueError(f"{self.path} is no run of {self.recipe}; choose another --output-dir")
         if config["format_version"] > FORMAT_VERSION:
             raise ValueError(f"{self.path} was written by a newer llmv-rl (format {config['format_version']})")
-        # A setting that the stored run does not have was added by a later release.
-        stored = config["settings"]
-        if changed := [f"{flag(k)} {stored[k]}" for k, value in self._fixed.items() if stored.get(k, value) != value]:
+        # A setting that the stored run does not have was added later, with a default that changes nothing.
+        stored = self._defaults | config["settings"]
+        if changed := [f"{flag(k)} {stored[k]}" for k, value in self._fixed.items() if stored[k] != value]:
             raise ValueError(
                 f"{self.path} holds a run with {', '.join(changed)}; give those to resume it, or another --output-dir"
             )
