@@ -40,7 +40,7 @@ class Successes(gym.Wrapper):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--noise", type=float, nargs="+", default=[0, 0.03, 0.04, 0.05, 0.06, 0.07, 0.1, 0.2])
+    parser.add_argument("--noise", type=float, nargs="+", default=[0, 0.05, 0.085, 0.2])
     parser.add_argument("--episodes", type=int, default=100)
     args = parser.parse_args()
     libero, rng = LiberoEnv(), np.random.default_rng(0)

@@ -91,6 +91,14 @@ def test_the_verifier_can_be_the_only_reward(flags, steps, tiny):
     assert advantages.any()
 
 
+def test_the_placebo_pays_the_same_rewards_to_other_completions(flags, steps):
+    for placebo in (False, True):
+        grpo_math.main(flags("--mode=outcome", "--max-steps=1", f"--placebo={placebo}", folder=str(placebo)))
+    true, shuffled = (advantages.view(2, 4) for _, advantages in steps)
+    torch.testing.assert_close(true.sort().values, shuffled.sort().values)
+    assert not torch.allclose(true, shuffled)
+
+
 def test_the_gpu_preset_trains_and_its_self_verifier_does_not_move(flags, steps, tiny, tmp_path):
     grpo_math.main(flags("--max-steps=2", preset="gpu"))
     trainer = steps[0][0]

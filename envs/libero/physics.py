@@ -1,4 +1,4 @@
-"""Stock LIBERO's control step, bit for bit, without the work whose results it throws away.
+"""Stock LIBERO's control step, equal up to rounding, without the work whose results it throws away.
 
 robosuite runs MuJoCo's whole forward pass three times in each of a step's 25 substeps, and looks every joint and
 sensor up by name. One pass is enough: the controller needs only its first half, and the torques only its second.
@@ -7,9 +7,9 @@ sensor up by name. One pass is enough: the controller needs only its first half,
 from typing import Any
 
 import mujoco
-import numba
 import numpy as np
 from robosuite.utils.control_utils import nullspace_torques, opspace_matrices, orientation_error
+from robosuite.utils.numba import jit_decorator
 
 Array = np.ndarray
 
@@ -47,7 +47,7 @@ def advance(libero: Any, action: np.ndarray) -> bool:
     return bool(libero._check_success())
 
 
-@numba.njit(cache=True)
+@jit_decorator
 def _arm_torques(
     goal_position: Array,
     goal_rotation: Array,
@@ -66,7 +66,7 @@ def _arm_torques(
     low: Array,
     high: Array,
 ) -> Array:
-    """Operational-space control, in the order of robosuite's arithmetic so that it rounds alike."""
+    """robosuite's operational-space control, with position and rotation uncoupled as in LIBERO."""
     jacobian, inertia = jacobian.copy(), inertia.copy()
     force = (goal_position - position) * stiffness[:3] - velocity * damping[:3]
     torque = orientation_error(goal_rotation, rotation) * stiffness[3:] - spin * damping[3:]
@@ -76,7 +76,7 @@ def _arm_torques(
     return np.minimum(np.maximum(torques, low), high)
 
 
-@numba.njit(cache=True)
+@jit_decorator
 def _move_fingers(command: Array, closing: Array, ranges: Array) -> Array:
     """Moves the gripper's `command` on in place, and gives it in the actuators' units."""
     command[:] = np.clip(command + closing, -1.0, 1.0)

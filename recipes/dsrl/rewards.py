@@ -45,5 +45,5 @@ def _load_verifier(settings: Settings, libero: LiberoEnv) -> Verifier:
 
 def _simulate_verifier(settings: Settings) -> Verifier:
     source = "true progress" if settings.verifier == SIMULATED else "elapsed time, as a placebo"
-    say(f"The verifier is simulated: it sees no picture, and gives {source}, with noise.")
+    say(f"The verifier is simulated: it gives {source}, with noise, and ignores the settings of a model.")
     return Verifier(SimulatedBackend(settings.simulated_noise), settings.criteria, scale=settings.scale)

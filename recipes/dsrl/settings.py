@@ -83,8 +83,6 @@ class Settings(verifier.VerifierFlags):
         if max(self.discount, self.tau) > 1:
             raise ValueError(f"--discount and --tau must be at most 1, not {self.discount} and {self.tau}")
         self.check_verifier(self.verifier)
-        if not self.has_model and (self.verifier_url or self.reasoning_tokens or self.verifier_engine != "auto"):
-            raise ValueError(f"--verifier {self.verifier} is no model, so it takes no server, engine or analysis")
         cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
         devices = ["cpu", "cuda", *cards] if cards else ["cpu"]
         if self.device not in devices:

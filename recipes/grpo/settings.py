@@ -87,6 +87,8 @@ class GrpoSettings(verifier.VerifierFlags):
             raise ValueError("--correct-weight, --format-weight and --beta are all 0, so there is no reward")
         if self.only_tied_groups and not self.correct_weight:
             raise ValueError("--only-tied-groups leaves the other groups to --correct-weight, which is 0")
+        if self.placebo and not self.beta:
+            raise ValueError("--placebo shuffles the verifier's scores, and --beta 0 has none")
         if self.placebo and self.mode == "process":
             raise ValueError("--placebo swaps whole completions' scores, so it needs --mode outcome or tournament")
         if self.completions_per_step % self.processes:

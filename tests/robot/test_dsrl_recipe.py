@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,12 +14,14 @@ import pytest
 import torch
 from stable_baselines3.common.save_util import load_from_pkl, load_from_zip_file
 
-from llmv_envs.libero import LiberoEnv
+from llmv_envs.libero import LiberoEnv, simulated_verifier, stand_in
 from llmv_recipes import dsrl_libero
 from llmv_recipes.common.settings import PRESETS, parse_settings
 from llmv_recipes.dsrl.settings import Settings
 from llmv_rl import VerifierError
 from llmv_rl.analysis import read_tasks
+from llmv_rl.analysis.comparison import compare_runs
+from llmv_rl.analysis.runs import LATER_SETTINGS
 from llmv_rl.backends.local.backend import TransformersBackend
 from support.tiny_models import saved, tiny_text_model
 
@@ -168,6 +171,51 @@ def test_the_sparse_baseline_loads_no_verifier_and_logs_to_wandb(train, whole_ru
     assert "verifier/" not in (tmp_path / "metrics.jsonl").read_text()
     [record] = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert b"train/critic_loss" in record.read_bytes()
+
+
+def test_the_placebo_pays_elapsed_time_and_the_simulated_verifier_draws_nothing(
+    train, simulator, tmp_path, draws, monkeypatch
+):
+    served = "--verifier-url=http://127.0.0.1:9/v1", "--reasoning-tokens=8", "--repeats=3"  # as in the paper preset
+    assert train(tmp_path / "time", *served, "--verifier=elapsed-time", "--simulated-noise=0", "--weight=2") == 0
+    np.testing.assert_allclose(bonuses(tmp_path / "time"), [1, 2] * 3)
+    draws.clear()
+    monkeypatch.setattr(
+        simulated_verifier, "remaining_path", lambda seen, _: 4 if seen is simulator.episode.first else 3
+    )
+    assert train(tmp_path / "true", "--verifier=simulated", "--simulated-noise=0", "--observe=objects") == 0
+    np.testing.assert_allclose(bonuses(tmp_path / "true"), [0.25] * 6)
+    assert draws == []
+
+
+def test_the_stand_ins_faults_reach_its_script_and_its_cache(train, tmp_path, monkeypatch):
+    faults, script = [], stand_in.demonstrate
+    monkeypatch.setattr("llmv_envs.libero.demonstrations.MAX_STEPS", 12)
+    monkeypatch.setattr(stand_in, "demonstrate", lambda env, rng, *drawn: faults.append(drawn) or script(env, rng, 0))
+    for index, too_high in enumerate([0, 0.5, 0.5]):
+        more = "--stand-in-shortfall=0.3", "--stand-in-spread=0", f"--stand-in-too-high={too_high}"
+        assert train(tmp_path / str(index), "--weight=0", "--max-steps=0", *more) == 0
+    assert faults == [(0.3, 0), (0.3, pytest.approx(0.5, abs=0.06))]
+
+
+def test_a_run_from_before_a_setting_existed_had_its_default(train, tmp_path, capsys):
+    assert train(tmp_path / "new", "--weight=0", "--max-steps=20") == 0
+    old = shutil.copytree(tmp_path / "new", tmp_path / "old")
+    config = json.loads((old / "config.json").read_text())
+    for name in LATER_SETTINGS["dsrl_libero"]:
+        del config["settings"][name]
+    (old / "config.json").write_text(json.dumps(config))
+    assert list(compare_runs([old, tmp_path / "new"])["arms"]) == ["all"]
+    assert "--stand-in-too-high 0.0" in refusal(capsys, lambda: train(old, "--weight=0", "--stand-in-too-high=0.1"))
+    assert train(old, "--weight=0", "--max-steps=40") == 0
+
+
+def test_a_simulated_verifier_is_filmed_and_resumes_exactly(train, tmp_path):
+    assert train(tmp_path / "whole", "--verifier=simulated", "--video-stride=10") == 0
+    assert (tmp_path / "whole" / "videos" / "step-60.mp4").exists()
+    for steps in (40, 60):
+        assert train(tmp_path / "parts", "--verifier=simulated", f"--max-steps={steps}") == 0
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
 
 def test_a_damaged_checkpoint_is_left_alone(train, tmp_path, capsys):
