@@ -46,7 +46,7 @@ def scene(ketchup):
 
 
 def test_observations_equal_those_of_lerobots_own_libero_pipeline(ketchup, scene):
-    readings = ketchup._libero._get_observations()
+    readings = ketchup._libero._get_observations(force_update=True)
     raw = {
         "pixels": {"image": scene.images[AGENT_CAMERA][::-1].copy(), "image2": scene.images[WRIST_CAMERA][::-1].copy()},
         "robot_state": {
