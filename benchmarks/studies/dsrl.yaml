@@ -22,4 +22,5 @@ arms:
   paper: {verifier: simulated, weight: 1, successful_only: true}
   best: {verifier: simulated, weight: 0.5, successful_only: false}
   placebo: {verifier: elapsed-time, weight: 0.5, successful_only: false}
+  paper_placebo: {verifier: elapsed-time, weight: 1, successful_only: true}
 targets: [0.2, 0.4, 0.6]
