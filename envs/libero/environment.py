@@ -1,5 +1,6 @@
 """A LIBERO task as a Gymnasium environment that draws a frame only when asked for one."""
 
+import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -99,8 +100,9 @@ class LiberoEnv(gym.Env):
             self._libero.sim.forward()
         for _ in range(SETTLING_STEPS):
             self._advance(HOLD_STILL)
-        self.episode, self._frames = Episode(self._observe(), self._observe()), {}
-        return self._observe(), {}
+        start = self._observe()
+        self.episode, self._frames = Episode(start, start), {}
+        return copy.deepcopy(start), {}
 
     def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         action = np.asarray(action, np.float64)
@@ -109,8 +111,7 @@ class LiberoEnv(gym.Env):
         success = self._advance(action)
         self.episode, self._frames = Episode(self.episode.first, self._observe(), self.episode.steps + 1, success), {}
         truncated = not success and self.episode.steps >= self.max_steps
-        observation = {name: values.copy() for name, values in self.episode.latest.items()}
-        return observation, float(success), success, truncated, {"is_success": success}
+        return copy.deepcopy(self.episode.latest), float(success), success, truncated, {"is_success": success}
 
     def camera(self, name: str) -> np.ndarray:
         """The upright view from a camera, drawn at most once a step."""

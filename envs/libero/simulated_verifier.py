@@ -20,11 +20,11 @@ LIFT = 0.15  # metres that the bottle must rise to clear the container's rim
 GAUGE_SHAPE = (8, 8, 3)
 
 
-def remaining_path(observation: Observation, table_height: float) -> float:
+def remaining_path(observation: Observation, standing_height: float) -> float:
     """Metres that the gripper has yet to travel: to the bottle, up with it, and across to the container."""
     bottle, container = observation["objects"].reshape(2, 3)
     reach = np.linalg.norm(bottle + np.array([0, 0, GRIP]) - observation["state"][:3])
-    return float(reach + max(0, table_height + LIFT - bottle[2]) + np.linalg.norm((container - bottle)[:2]))
+    return float(reach + max(0, standing_height + LIFT - bottle[2]) + np.linalg.norm((container - bottle)[:2]))
 
 
 class Gauge:
