@@ -51,10 +51,9 @@ class Kernels:
         # The query heads that share a key head go in as more rows of one head, which makes the products larger.
         grouped = query.unflatten(1, (key.shape[1], -1))
         output = torch.empty_like(grouped, memory_format=torch.contiguous_format)
-        key, value = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
         for span, rows, mask in blocks.masked:
             queries = grouped[span].transpose(0, 1).flatten(1, 2)
-            keys, values = key.index_select(1, rows), value.index_select(1, rows)
+            keys, values = (each.index_select(0, rows).transpose(0, 1) for each in (key, value))
             attended = scaled_dot_product_attention(queries[None], keys[None], values[None], mask, scale=scale)
             output[span] = attended[0].unflatten(1, (-1, blocks.group)).transpose(0, 1)
         return output.flatten(1, 2)
