@@ -81,11 +81,13 @@ def test_the_trial_tells_rounding_from_faults(dtype):
 
 @pytest.mark.parametrize("faulty", [SeesOneSibling, CannotBeBuilt])
 def test_kernels_that_fail_their_trial_give_way_with_a_warning(faulty, monkeypatch, request):
-    expected = Verifier.from_model(*tiny_text_model(), min_mass=0).score("1 + 1", ["2", "3"])
-    monkeypatch.setattr(kernel_choice, "_fused_kernels", lambda device: faulty())
-    choose_kernels.cache_clear()
     request.addfinalizer(choose_kernels.cache_clear)
-    with pytest.warns(VerifierWarning, match="Triton kernels do not work"):
+    monkeypatch.setattr(kernel_choice, "_fused_kernels", lambda *_: None)
+    choose_kernels.cache_clear()
+    expected = Verifier.from_model(*tiny_text_model(), min_mass=0).score("1 + 1", ["2", "3"])
+    monkeypatch.setattr(kernel_choice, "_fused_kernels", lambda *_: faulty())
+    choose_kernels.cache_clear()
+    with pytest.warns(VerifierWarning, match="fused kernels do not work"):
         scores = Verifier.from_model(*tiny_text_model(), min_mass=0).score("1 + 1", ["2", "3"])
     assert np.array_equal(scores, expected)
 

@@ -1,5 +1,7 @@
-"""Which kernels run a model's layers: Triton's where they work on this card, and otherwise plain PyTorch."""
+"""Which kernels run a model's layers: Triton's on a card or ours in C on a CPU, and otherwise plain PyTorch."""
 
+import shutil
+import sys
 import warnings
 from functools import cache
 from types import SimpleNamespace
@@ -11,6 +13,7 @@ import torch
 from ...errors import VerifierWarning
 from .blocks import Blocks
 from .kernels import Kernels
+from .native_kernels import COMPILER, NativeKernels
 from .plan import plan_prefixes
 
 # The relative error of a row. In half precision it is a few roundings, and a wrong key or mask gives ten times more.
@@ -33,14 +36,14 @@ class Heads(NamedTuple):
 @cache
 def choose_kernels(device: torch.device, dtype: torch.dtype, heads: Heads) -> Kernels:
     try:
-        if (kernels := _fused_kernels(device)) is not None:
+        if (kernels := _fused_kernels(device, dtype, heads)) is not None:
             check_kernels(kernels, device, dtype, heads)
             return kernels
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # Triton may be missing, or the C compiler that it needs, and has no one error for it.
+    except Exception as error:  # Triton or a working C compiler may be missing, and there is no one error for that.
         warnings.warn(
-            f"the Triton kernels do not work here ({error}); scoring with plain PyTorch, which is exact but slower",
+            f"the fused kernels do not work here ({error}); scoring with plain PyTorch, which is exact but slower",
             VerifierWarning,
             stacklevel=2,
         )
@@ -56,12 +59,23 @@ def check_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype, he
             raise ArithmeticError(f"{step} is off by {error:.2g}")
 
 
-def _fused_kernels(device: torch.device) -> Kernels | None:
+def _fused_kernels(device: torch.device, dtype: torch.dtype, heads: Heads) -> Kernels | None:
+    if device.type == "cpu":
+        return NativeKernels(dtype) if _suits_native(dtype, heads) else None
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return None
     from .triton_kernels import TritonKernels
 
     return TritonKernels()
+
+
+def _suits_native(dtype: torch.dtype, heads: Heads) -> bool:
+    fits = NativeKernels.fits(heads.queries // heads.keys, heads.size)
+    if not (fits and sys.platform == "linux" and shutil.which(COMPILER)):
+        return False
+    if dtype == torch.bfloat16:  # With AMX, PyTorch has matrix instructions that ours do not use.
+        return torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    return dtype == torch.float32 and torch.cpu._is_avx2_supported()
 
 
 def _run_steps(
@@ -80,6 +94,7 @@ def _run_steps(
     cos, sin = (draw(len(fresh), heads.size // 2) for _ in range(2))
     norm = SimpleNamespace(weight=draw(heads.size), variance_epsilon=0.1)
     steps = {"the gate": kernels.gate(draw(len(fresh), 96), draw(len(fresh), 96))}
+    steps["the norm"] = kernels.normalize(draw(len(fresh), heads.size), norm)
     steps["the rotary embedding"] = kernels.rotate(query.clone(), None, cos, sin)
     steps["the heads' norm"] = kernels.rotate(query.clone(), norm, cos, sin)
     for step, window in (("attention", None), ("windowed attention", 40)):
