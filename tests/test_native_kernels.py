@@ -26,6 +26,7 @@ pytestmark = [
 ]
 
 CPU = torch.device("cpu")
+HAS_BFLOAT16, HAS_AMX = torch.cpu._is_avx512_bf16_supported(), torch.cpu._is_amx_tile_supported()
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 0.01}
 
 
@@ -33,7 +34,7 @@ TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 0.01}
 def built(request):
     """The kernels and their precision. Haswell has AVX2's narrower vectors."""
     precision, architecture = request.param.split("-")
-    if precision == "bfloat16" and not torch.cpu._is_avx512_bf16_supported():
+    if precision == "bfloat16" and not HAS_BFLOAT16:
         pytest.skip("needs AVX512-BF16")
     dtype = getattr(torch, precision)
     return NativeKernels(dtype, architecture), dtype
@@ -54,6 +55,10 @@ def draw(rng, dtype, *shape):
 def assert_rows_close(found, expected, dtype):
     assert found.dtype == dtype and found.shape == expected.shape
     assert ((found - expected).norm(dim=-1) <= TOLERANCE[dtype] * expected.norm(dim=-1)).all()
+
+
+def chain(length):
+    return plan_prefixes([np.zeros(length, dtype=np.int64)]), np.arange(length), np.arange(length)
 
 
 def attend(kernels, plan, queries, keys, query, key, value, scale, window=None):
@@ -99,20 +104,33 @@ def test_norms_and_rotations_equal_float64_at_any_width(built):
 
 def test_a_nan_reaches_the_output(built):
     kernels, dtype = built
-    plan, nodes = plan_prefixes([np.zeros(200, dtype=np.int64)]), np.arange(200)
     query, key, value = draw(np.random.default_rng(0), dtype, 3, 200, 1, 8)
     key[70, 0, 3] = torch.nan
-    found = attend(kernels, plan, nodes, nodes, query, key, value, 1.0)
+    found = attend(kernels, *chain(200), query, key, value, 1.0)
     assert found[:70].isfinite().all() and found[70:].isnan().all()
 
 
-def test_a_shape_that_c_would_read_past_is_refused(built):
+def test_what_c_cannot_read_is_refused(built):
     kernels, dtype = built
     heads, short = torch.ones(5, 2, 16, dtype=dtype), torch.ones(5, 4, dtype=dtype)
     with pytest.raises(RuntimeError, match="shape"):
         kernels.rotate(heads, None, short, short)
     with pytest.raises(RuntimeError, match="shape"):
         kernels.normalize(heads, SimpleNamespace(weight=short[0], variance_epsilon=0.1))
+    with pytest.raises(RuntimeError, match="shape"):
+        attend(kernels, *chain(5), heads, heads, heads[..., :8], 1.0)
+    with pytest.raises(RuntimeError, match="on meta"):
+        kernels.normalize(heads, SimpleNamespace(weight=heads[0, 0].to("meta"), variance_epsilon=0.1))
+
+
+def test_tensors_of_another_precision_are_read_as_what_they_are(built):
+    kernels, dtype = built
+    other = torch.bfloat16 if dtype == torch.float32 else torch.float32
+    query, key, value = draw(np.random.default_rng(0), other, 3, 30, 2, 16)
+    norm = SimpleNamespace(weight=key[0, 0], variance_epsilon=0.1)
+    assert_rows_close(kernels.normalize(query.to(dtype), norm), Kernels().normalize(query.double(), norm), dtype)
+    expected = attend(Kernels(), *chain(30), query.double(), key.double(), value.double(), 0.25)
+    assert_rows_close(attend(kernels, *chain(30), query, key, value, 0.25), expected, other)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +138,9 @@ def test_a_shape_that_c_would_read_past_is_refused(built):
     [
         (torch.float32, Heads(32, 8, 128), NativeKernels),
         (torch.float32, Heads(24, 1, 512), NativeKernels),
+        (torch.bfloat16, Heads(9, 3, 64), NativeKernels if HAS_BFLOAT16 and not HAS_AMX else Kernels),
         (torch.float32, Heads(32, 1, 64), Kernels),
+        (torch.float32, Heads(1, 1, 516), Kernels),
         (torch.float32, Heads(4, 2, 6), Kernels),
         (torch.float16, Heads(4, 2, 16), Kernels),
     ],

@@ -13,7 +13,7 @@ from .blocks import Blocks
 from .kernels import Kernels
 
 COMPILER = "cc"
-_FLAGS = ["-O3", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
+_FLAGS = ["-O3", "-fno-math-errno", "-fstack-clash-protection", "-fopenmp", "-shared", "-fPIC"]
 
 
 class NativeKernels(Kernels):
@@ -73,6 +73,8 @@ def _to_c(argument: torch.Tensor | int | float | None) -> Any:
         return ctypes.c_int64(argument)
     if isinstance(argument, float):
         return ctypes.c_double(argument)
+    if argument is not None and not argument.is_cpu:
+        raise RuntimeError(f"part of the model is on {argument.device}, and no longer on the CPU with the rest")
     return ctypes.c_void_p(None if argument is None else argument.data_ptr())
 
 
