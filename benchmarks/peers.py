@@ -15,6 +15,7 @@ from workloads import Rounds
 
 from llmv_rl.backends.base import Prompt, Reading
 from llmv_rl.backends.local.backend import TransformersBackend
+from llmv_rl.backends.local.kernels import Kernels
 from llmv_rl.backends.local.plan import Tokens, plan_prefixes
 from llmv_rl.scale import SCALES
 
@@ -85,12 +86,12 @@ class Limit:
 
     def __init__(self, backend: Any, rounds: Rounds) -> None:
         model = backend.source.model
-        self._weights = [each.weight for each in model.get_decoder().modules() if isinstance(each, torch.nn.Linear)]
+        self._layers = [each for each in model.get_decoder().modules() if isinstance(each, torch.nn.Linear)]
         self.tokens = len(plan_prefixes(token_ids(backend, [prompt for each in rounds for prompt, _ in each])))
-        self.operations = 2 * self.tokens * sum(weight.numel() for weight in self._weights)
+        self.operations = 2 * self.tokens * sum(layer.weight.numel() for layer in self._layers)
         self._timed_tokens = min(self.tokens, MOST_LIMIT_TOKENS)
         self._passes = -(-self._timed_tokens // (MOST_LIMIT_TOKENS if model.device.type == "cuda" else 1024))
-        rows, widths = self._timed_tokens // self._passes, {weight.shape[1] for weight in self._weights}
+        rows, widths = self._timed_tokens // self._passes, {layer.in_features for layer in self._layers}
         self._inputs = {width: torch.randn(rows, width, device=model.device, dtype=model.dtype) for width in widths}
         self._share = rows * self._passes / self.tokens
         self._multiply(1)
@@ -100,8 +101,8 @@ class Limit:
 
     @torch.no_grad()
     def _multiply(self, passes: int) -> float:
-        for weight in self._weights * passes:
-            product = torch.nn.functional.linear(self._inputs[weight.shape[1]], weight)
+        for layer in self._layers * passes:
+            product = Kernels().project(self._inputs[layer.in_features], layer)
         return product[0, 0].item()
 
 

@@ -7,8 +7,8 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, 
 
 from .blocks import Blocks
 
-# From this size oneDNN's float32 products were 1.2 to 1.7 times as fast as MKL's, on an AMD EPYC.
-LARGE_WEIGHT = 2048 * 2048
+# From this size oneDNN's float32 products are 1.2 to 1.7 times as fast as MKL's, on AMD EPYCs.
+LARGE_WEIGHT = 256 * 256 if torch.cpu._is_avx512_supported() else 2048 * 2048
 _HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
