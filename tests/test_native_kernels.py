@@ -14,6 +14,7 @@ from llmv_rl.backends.local.kernel_choice import Heads, choose_kernels
 from llmv_rl.backends.local.kernels import Kernels
 from llmv_rl.backends.local.native_kernels import NativeKernels
 from llmv_rl.backends.local.plan import plan_prefixes
+from llmv_rl.backends.local.vision_attention import NativeVisionAttention
 from llmv_rl.errors import VerifierWarning
 from support.tiny_models import tiny_text_model
 
@@ -100,6 +101,28 @@ def test_norms_and_rotations_equal_float64_at_any_width(built):
         for each in (None, norm):
             expected = Kernels().rotate(wide, each, cos.double(), sin.double())
             assert_rows_close(kernels.rotate(heads.clone(), each, cos, sin), expected, dtype)
+
+
+@pytest.mark.parametrize(
+    "batch, options, native",
+    [
+        (1, {}, True),
+        (1, {"scale": 0.7, "attn_mask": None, "dropout_p": 0.0, "is_causal": False}, True),
+        (1, {"is_causal": True}, False),
+        (1, {"attn_mask": torch.arange(101)[None] < 60}, False),
+        (2, {}, False),
+    ],
+)
+def test_a_vision_tower_gets_the_kernel_only_where_every_patch_sees_every_other(batch, options, native, monkeypatch):
+    tensors = draw(np.random.default_rng(0), torch.float32, 3, batch, 2, 101, 12)
+    choose_kernels(CPU, torch.float32, Heads(2, 2, 12))
+    calls, original = [], NativeKernels.attend
+    monkeypatch.setattr(NativeKernels, "attend", lambda *arguments: calls.append(1) or original(*arguments))
+    with NativeVisionAttention():
+        found = torch.nn.functional.scaled_dot_product_attention(*tensors, **options)
+    expected = torch.nn.functional.scaled_dot_product_attention(*tensors.double(), **options)
+    assert_rows_close(found, expected, torch.float32)
+    assert len(calls) == native
 
 
 def test_a_nan_reaches_the_output(built):

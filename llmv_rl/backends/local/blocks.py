@@ -58,6 +58,13 @@ class Blocks:
         depth = to_device(plan.depth[queries].astype(np.int32), like.device)
         return cls(size, bounds, rows, first[rows], stop[rows], horizon, depth, like.dtype, group)
 
+    @classmethod
+    def unmasked(cls, count: int, size: int, dtype: torch.dtype) -> "Blocks":
+        """On a CPU, `count` queries that each see all of `count` keys, with a key head for each query head."""
+        indices, blocks = torch.arange(count, dtype=torch.int32, device="cpu"), -(-count // size)
+        bounds, rows = torch.arange(blocks + 1, dtype=torch.int32, device="cpu") * count, indices.repeat(blocks)
+        return cls(size, bounds, rows, torch.zeros_like(rows), torch.full_like(rows, count), None, indices, dtype, 1)
+
     @cached_property
     def masked(self) -> list[tuple[slice, torch.Tensor, torch.Tensor]]:
         """For each block its queries, the rows of its keys, and an additive [queries x group, keys] mask."""

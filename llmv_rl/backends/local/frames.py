@@ -1,6 +1,7 @@
 """Frames as tokens and features, each prepared and encoded once."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from PIL import Image
 from ...trajectory import Frame
 from .plan import Tokens
 from .transfer import to_device
+from .vision_attention import NativeVisionAttention
 
 VISION_BATCH = 32
 _FEATURE_BITS = 24
@@ -93,7 +95,8 @@ class FrameTable:
 
     def _encode_batch(self, batch: Sequence[_Entry]) -> None:
         inputs = {name: torch.cat([e.inputs[name] for e in batch]).to(self._model.device) for name in batch[0].inputs}
-        output = self._model.model.get_image_features(**inputs, return_dict=True)
+        with NativeVisionAttention() if self._model.device.type == "cpu" else nullcontext():
+            output = self._model.model.get_image_features(**inputs, return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         flat = [(level if torch.is_tensor(level) else torch.cat(list(level))).flatten(end_dim=-2) for level in levels]
         sizes = [int((entry.tokens < 0).sum()) for entry in batch]
