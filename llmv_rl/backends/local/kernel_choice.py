@@ -12,7 +12,7 @@ import torch
 
 from ...errors import VerifierWarning
 from .blocks import Blocks
-from .kernels import Kernels
+from .kernels import Kernels, has_bfloat16_without_amx
 from .native_kernels import COMPILER, NativeKernels
 from .plan import plan_prefixes
 
@@ -74,7 +74,7 @@ def _suits_native(dtype: torch.dtype, heads: Heads) -> bool:
     if not (fits and sys.platform == "linux" and shutil.which(COMPILER)):
         return False
     if dtype == torch.bfloat16:  # With AMX, PyTorch has matrix instructions that ours do not use.
-        return torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+        return has_bfloat16_without_amx()
     return dtype == torch.float32 and torch.cpu._is_avx2_supported()
 
 

@@ -7,8 +7,15 @@ from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, 
 
 from .blocks import Blocks
 
+
+def has_bfloat16_without_amx() -> bool:
+    """In practice, AMD's Zen 4 or later."""
+    return torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+
+
 # From this size oneDNN's float32 products are 1.2 to 1.7 times as fast as MKL's, on AMD EPYCs.
-LARGE_WEIGHT = 256 * 256 if torch.cpu._is_avx512_supported() else 2048 * 2048
+# On a Skylake Xeon they are up to a quarter slower below the larger size, and about as fast or faster from it.
+LARGE_WEIGHT = 256 * 256 if has_bfloat16_without_amx() else 2048 * 2048
 _HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 
 
