@@ -20,8 +20,8 @@ from study import archive
 
 from llmv_envs import fetch
 from llmv_envs.simulated_verifier import Shows, SimulatedBackend
+from llmv_recipes.runs.folder import RunFolder
 from llmv_rl import RewardModel, Trajectory, Verifier
-from llmv_rl.experiments.run_folder import RunFolder
 from llmv_rl.trainers.sb3 import RecordFrames, VerifierCallback, VerifierReplayBuffer
 
 EVAL_EVERY = 100

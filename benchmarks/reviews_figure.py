@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from llmv_envs.reviews.flags import TARGET
-from llmv_rl.experiments.runs import read_runs
+from llmv_recipes.runs.runs import read_runs
 
 RESULTS = Path(__file__).parent / "results" / "grpo_real_judge"
 ARMS = {"placebo": ("a random judge", "0.7"), "sparse": ("no judge", "C0"), "real-judge": ("SmolLM2-360M", "C1")}

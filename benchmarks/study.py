@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 import yaml
 
-from llmv_rl.experiments.sweep_grid import read_grid
+from llmv_recipes.runs.sweep_grid import read_grid
 
 HERE = Path(__file__).parent
 STOPPED = 130

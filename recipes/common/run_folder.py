@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from llmv_rl.experiments.run_folder import RunFolder, locate, read_json
+from llmv_recipes.runs.folder import RunFolder, locate, read_json
 
 from .settings import CONFIGS, CommandLine, Settings, one_line_errors, say
 

@@ -12,8 +12,8 @@ from typing import Any, Generic, NoReturn, TypeVar
 import yaml
 from transformers import HfArgumentParser
 
+from llmv_recipes.runs.folder import flag, is_main_process
 from llmv_rl import VerifierError
-from llmv_rl.experiments.run_folder import flag, is_main_process
 from llmv_rl.verifier import FLAGS
 
 from .cards import has_card

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from llmv_rl.experiments.run_folder import check_config, flag, read_json
+from llmv_recipes.runs.folder import check_config, flag, read_json
 
 from .settings import CommandLine, Settings
 

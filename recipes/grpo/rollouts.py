@@ -7,10 +7,10 @@ from typing import Any
 
 from accelerate.utils import gather_object
 
+from llmv_recipes.runs.folder import StepLog
+from llmv_recipes.runs.rollouts import FILES, table_of
 from llmv_rl import VerifierReward
 from llmv_rl.completions.chat import task_text
-from llmv_rl.experiments.rollouts import FILES, table_of
-from llmv_rl.experiments.run_folder import StepLog
 
 from ..common.settings import is_main_process
 from .rewards import completion_text

@@ -6,8 +6,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from llmv_recipes.runs.folder import StepLog
 from llmv_rl import VerifierReward
-from llmv_rl.experiments.run_folder import StepLog
 
 from ..common.settings import is_main_process
 from .settings import GrpoSettings

@@ -18,7 +18,7 @@ SERVES = {
     "server": "llmv_rl.backends.served.server",
     "gemini": "llmv_rl.backends.served.gemini",
     "service": "llmv_rl.service.app",
-    "cli": "llmv_rl.analysis llmv_rl.experiments.comparison",
+    "cli": "llmv_rl.analysis llmv_recipes.runs.comparison",
     "sb3": "llmv_rl.trainers.sb3 llmv_rl.trainers.gym_wrapper",
     "fetch": "llmv_envs.fetch",
     "libero": "llmv_recipes.dsrl_libero",

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[2] / "llmv_rl"
-LAYERS = ["backends", "verifier", "rewards", "completions", "trainers", "service", "analysis", "experiments", "cli"]
+LAYERS = ["backends", "verifier", "rewards", "completions", "trainers", "service", "analysis", "cli"]
 FILES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py")
 
 

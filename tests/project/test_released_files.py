@@ -14,8 +14,8 @@ import pytest
 
 from llmv_recipes import dsrl_libero, grpo_math
 from llmv_recipes.common import settings
+from llmv_recipes.runs.comparison import compare_runs
 from llmv_rl.analysis import auditing, probes
-from llmv_rl.experiments.comparison import compare_runs
 from llmv_rl.trainers.sb3 import VerifierCallback
 from support import released_program as program
 from support.launch import metrics

@@ -17,8 +17,8 @@ import yaml
 from llmv_recipes.common.settings import parse_settings
 from llmv_recipes.dsrl.settings import Settings
 from llmv_recipes.grpo.settings import GrpoSettings
-from llmv_rl.experiments.comparison import compare_runs
-from llmv_rl.experiments.sweep_grid import read_grid
+from llmv_recipes.runs.comparison import compare_runs
+from llmv_recipes.runs.sweep_grid import read_grid
 
 pytestmark = pytest.mark.slow
 

@@ -19,10 +19,10 @@ from llmv_recipes import dsrl_libero
 from llmv_recipes.common.settings import PRESETS, parse_settings
 from llmv_recipes.dsrl.evaluation import Evaluator
 from llmv_recipes.dsrl.settings import Settings
+from llmv_recipes.runs.comparison import compare_runs
 from llmv_rl import VerifierError
 from llmv_rl.analysis import read_tasks
 from llmv_rl.backends.local.backend import TransformersBackend
-from llmv_rl.experiments.comparison import compare_runs
 from support.tiny_models import saved, tiny_text_model
 
 pytestmark = pytest.mark.slow

@@ -5,10 +5,11 @@ import json
 import math
 from pathlib import Path
 
-from ..analysis.plots import check_plot_path
-from ..experiments.comparison import PAPER_TARGETS, compare_runs
-from ..experiments.comparison_table import render_comparison
-from ..experiments.learning_curves import plot_learning_curves
+from llmv_rl.analysis.plots import check_plot_path
+
+from .comparison import PAPER_TARGETS, compare_runs
+from .comparison_table import render_comparison
+from .learning_curves import plot_learning_curves
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -9,8 +9,8 @@ from html import unescape
 import numpy as np
 import pytest
 
+from llmv_recipes.runs import rollouts
 from llmv_rl.cli import main
-from llmv_rl.experiments import rollouts
 
 HOSTILE = "</pre></title>\"><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">\ud800"
 

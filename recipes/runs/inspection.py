@@ -5,9 +5,10 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from ..text import shorten
+from llmv_rl.text import shorten
+
+from .folder import StepLog, check_version, read_json
 from .rollouts import FILES, Group, Row, number, select, why
-from .run_folder import StepLog, check_version, read_json
 
 CURVES = {
     "eval/accuracy": "Held-out accuracy",

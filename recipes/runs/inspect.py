@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ..experiments.inspection import page_of
+from .inspection import page_of
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

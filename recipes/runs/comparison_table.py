@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..analysis.table import printable
+from llmv_rl.analysis.table import printable
+
 from .conclusion import seeds_needed
 
 _BOUNDS = {None: "", "lower": "over ", "upper": "under "}

@@ -8,7 +8,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..analysis.table import printable
+from llmv_rl.analysis.table import printable
+
 from .comparison_table import models_line
 
 

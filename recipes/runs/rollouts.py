@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from .run_folder import StepLog
+from .folder import StepLog
 
 FILES = {"train": "rollouts.jsonl", "eval": "eval_rollouts.jsonl"}
 WORST, SPREAD, HELD_OUT = 20, 24, 32

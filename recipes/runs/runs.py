@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..jsonl_log import JsonlLog, Row
-from ..tables import parse_json
-from .run_folder import FORMAT_VERSION
+from llmv_rl.jsonl_log import JsonlLog, Row
+from llmv_rl.tables import parse_json
+
+from .folder import FORMAT_VERSION
 
 METRICS = ("eval/success", "eval/accuracy", "eval/verifier_score")
 # An episode's or an optimiser step's duration. Both include the wait for the verifier, and neither evaluation.
 DURATIONS = ("train/seconds", "step_time")
 # What the first release left out of config.json, for all recipes and for each.
-_UNSAID = json.loads((Path(__file__).parents[1] / "data" / "runs" / "unsaid.json").read_bytes())
+_UNSAID = json.loads((Path(__file__).parent / "unsaid.json").read_bytes())
 
 Array = NDArray[np.float64]
 

@@ -14,10 +14,10 @@ import yaml
 from llmv_recipes.common.settings import parse_settings
 from llmv_recipes.dsrl.settings import Settings
 from llmv_recipes.grpo import settings as grpo_settings
+from llmv_recipes.runs.sweep_grid import read_grid
 from llmv_rl.cli import main
-from llmv_rl.experiments.sweep_grid import read_grid
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SHIPPED = sorted((ROOT / "wandb_configs").glob("*.yaml"))
 PROGRAM = """
 import os, signal, sys, time
@@ -137,7 +137,7 @@ def test_a_sweep_killed_midway_finishes_without_redoing_finished_runs(how, monke
         assert status == 130 and Path("runs/grid", NAMES[1], "checkpoint").exists()
     survives = how == "only the sweep killed"
     if survives:  # The orphan goes on until the next sweep has come upon it.
-        monkeypatch.setattr("llmv_rl.cli.sweep._say", lambda text: "another process" in text and hold.unlink())
+        monkeypatch.setattr("llmv_recipes.runs.sweep._say", lambda text: "another process" in text and hold.unlink())
     else:
         hold.unlink()
     assert main(["sweep", "grid.yaml"]) == 0

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from llmv_rl.experiments.run_folder import RunFolder
+from llmv_recipes.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from llmv_recipes.runs.efficiency import Cost, cost_ratio, cost_to_reach
+from llmv_recipes.runs.robust import improvement, interquartile_mean
 from llmv_rl.cli import main
-from llmv_rl.experiments.efficiency import Cost, cost_ratio, cost_to_reach
-from llmv_rl.experiments.robust import improvement, interquartile_mean
 
 
 @pytest.fixture(autouse=True)

@@ -7,9 +7,10 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..analysis.table import printable
-from ..experiments.sweep_grid import GridRun, read_grid
-from ..experiments.sweep_run import claimed, is_finished, launch
+from llmv_rl.analysis.table import printable
+
+from .sweep_grid import GridRun, read_grid
+from .sweep_run import claimed, is_finished, launch
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

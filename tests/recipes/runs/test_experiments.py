@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 
 from llmv_recipes import dsrl_libero, grpo_math
+from llmv_recipes.runs.sweep_grid import read_grid
 from llmv_rl.cli import main
-from llmv_rl.experiments.sweep_grid import read_grid
 from support.launch import metrics
 from support.tiny_models import saved, tiny_text_model
 from support.wandb_log import axis_of, history
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:only .* is on the scale")]
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture
