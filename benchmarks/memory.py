@@ -22,11 +22,11 @@ from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface
 from trl.trainer.utils import add_fused_lm_head
 
-from llmv_recipes.common.machine import GIB
 from llmv_recipes.common.settings import parse_settings
 from llmv_recipes.grpo.memory import scoring_bytes, training_bytes
 from llmv_recipes.grpo.policy import with_adapter
 from llmv_recipes.grpo.settings import GrpoSettings
+from llmv_recipes.runs.machine import GIB
 from llmv_rl.backends.local import tree
 from llmv_rl.backends.local.decoder import Decoder, Memory
 from llmv_rl.backends.local.kernels.triton import TritonKernels

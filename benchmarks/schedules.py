@@ -20,7 +20,7 @@ from llmv_rl.analysis import read_tasks, statistics
 from llmv_rl.backends.local.encoding import PromptEncoder
 from llmv_rl.backends.local.plan import plan_prefixes
 from llmv_rl.backends.scripted import ScriptedBackend
-from llmv_rl.jsonl_log import JsonlLog
+from llmv_rl.files import JsonlLog
 from llmv_rl.trajectory import Attempt
 from llmv_rl.verifier import TournamentRules
 

@@ -19,8 +19,6 @@ with needs_extra("libero"):
     from llmv_envs.libero import FlowPolicy, LiberoEnv
     from llmv_envs.libero.pi_zero import PiZeroPolicy
     from llmv_envs.libero.stand_in import Cloning, load_stand_in
-    from llmv_recipes.common.cards import avoid_cudnn_attention
-    from llmv_recipes.common.checks import require
     from llmv_recipes.common.interrupts import EXIT_STATUS, StopRequest
     from llmv_recipes.common.run_folder import RunFolder, open_run
     from llmv_recipes.common.settings import fail, one_line_errors, say, take_flag
@@ -34,6 +32,8 @@ with needs_extra("libero"):
     from llmv_recipes.dsrl.stalls import GaveUp
     from llmv_recipes.dsrl.summary import summarise
     from llmv_recipes.dsrl.trainer import Stopped, Trainer
+    from llmv_recipes.runs.checks import require
+    from llmv_recipes.runs.machine import avoid_cudnn_attention
 
 
 def build_task(settings: Settings) -> LiberoEnv:

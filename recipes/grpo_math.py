@@ -11,8 +11,6 @@ from llmv_rl import VerifierError
 from llmv_rl.errors import needs_extra
 
 with needs_extra("grpo"):
-    from llmv_recipes.common.cards import avoid_cudnn_attention
-    from llmv_recipes.common.checks import require
     from llmv_recipes.common.interrupts import EXIT_STATUS, StopRequest
     from llmv_recipes.common.run_folder import RunFolder, open_run
     from llmv_recipes.common.settings import fail, one_line_errors, say, take_flag
@@ -28,6 +26,8 @@ with needs_extra("grpo"):
     from llmv_recipes.grpo.rollouts import RolloutWriter
     from llmv_recipes.grpo.settings import MAY_CHANGE, GrpoSettings
     from llmv_recipes.grpo.trainer import build_trainer, verifier_among
+    from llmv_recipes.runs.checks import require
+    from llmv_recipes.runs.machine import avoid_cudnn_attention
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from llmv_rl.jsonl_log import JsonlLog
+from llmv_rl.files import JsonlLog
 
 PARTS = (
     *("room", "view", "staff", "food", "pool", "bed", "bar", "garden", "lobby", "shower", "breakfast", "coffee"),

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from ..jsonl_log import JsonlLog
+from ..files import JsonlLog
 from ..usage import Usage
 from .measuring import Measurement
 

@@ -16,7 +16,7 @@ COMMANDS = {
     "rank": ("llmv_rl.cli.rank", "Rank each task's attempts."),
     "progress": ("llmv_rl.cli.progress", "Score the progress of one attempt, step by step."),
     "serve": ("llmv_rl.cli.serve", "Serve a reward over HTTP."),
-    "doctor": ("llmv_recipes.doctor", "Say whether a recipe's run can start on this machine."),
+    "doctor": ("llmv_recipes.runs.doctor", "Say whether a recipe's run can start on this machine."),
     "sweep": ("llmv_recipes.runs.sweep", "Run a W&B sweep file's grid here, with no account."),
     "report": ("llmv_recipes.runs.report", "Compare runs by what each needs to reach a target."),
     "inspect": ("llmv_recipes.runs.inspect", "Write one HTML page of a run's curves and rollouts."),

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from ..analysis.tasks import Task, require_references
 from ..criteria import load_criteria
-from ..jsonl_log import JsonlLog
+from ..files import JsonlLog
 from ..verifier import SCHEDULES, TournamentRules
 from . import flags
 

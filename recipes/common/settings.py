@@ -16,7 +16,7 @@ from llmv_recipes.runs.folder import flag, is_main_process
 from llmv_rl import VerifierError
 from llmv_rl.verifier import FLAGS
 
-from .cards import has_card
+from ..runs.machine import has_card
 
 PRESETS = ("smoke", "cpu", "gpu", "paper")
 CONFIGS = Path(__file__).parent.parent / "configs"

@@ -11,12 +11,10 @@ from packaging.version import Version
 
 from llmv_rl.backends.local.loading import ModelSource
 
-from ..common import machine
-from ..common.cards import has_card
-from ..common.checks import Caution, Checks, Unchecked
-from ..common.hub import Model, check_dataset
-from ..common.machine import GIB
-from ..common.verifier_checks import local_model, verifier_checks
+from ..runs import machine
+from ..runs.checks import Caution, Checks, Unchecked
+from ..runs.machine import GIB, has_card
+from ..runs.models import Model, check_dataset, local_model, verifier_checks
 from .settings import STAND_IN, Settings
 
 OLDEST_LEROBOT = "0.7.1"

@@ -6,7 +6,7 @@ from pathlib import Path
 import imageio.v2 as imageio
 import numpy as np
 
-from llmv_rl.jsonl_log import JsonlLog
+from llmv_rl.files import JsonlLog
 
 
 def save_rollout(

@@ -10,12 +10,10 @@ import torch
 from llmv_envs.math.generated import GENERATED
 from llmv_rl.tables import SUFFIXES
 
-from ..common import machine
-from ..common.cards import has_card
-from ..common.checks import Caution, Checks, Unchecked
-from ..common.hub import Model, check_dataset
-from ..common.machine import GIB, gib
-from ..common.verifier_checks import local_model, verifier_checks
+from ..runs import machine
+from ..runs.checks import Caution, Checks, Unchecked
+from ..runs.machine import GIB, gib, has_card
+from ..runs.models import Model, check_dataset, local_model, verifier_checks
 from . import memory
 from .own_task import own_function, trainer_arguments
 from .precision import resolve_dtype

@@ -16,7 +16,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from llmv_rl.jsonl_log import JsonlLog, Row
+from llmv_rl.files import JsonlLog, Row
 
 logger = logging.getLogger(__name__)
 

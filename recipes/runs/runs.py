@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llmv_rl.jsonl_log import JsonlLog, Row
+from llmv_rl.files import JsonlLog, Row
 from llmv_rl.tables import parse_json
 
 from .folder import FORMAT_VERSION

@@ -14,7 +14,7 @@ PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text
 SERVES = {
     "": "llmv_rl llmv_rl.service.client",
     "local": "llmv_rl.backends.local.backend",
-    "grpo": "llmv_recipes.grpo_math llmv_recipes.sample_rollouts llmv_recipes.doctor llmv_rl.trainers.process_grpo",
+    "grpo": "llmv_recipes.grpo_math llmv_recipes.sample_rollouts llmv_rl.trainers.process_grpo",
     "server": "llmv_rl.backends.served.server",
     "gemini": "llmv_rl.backends.served.gemini",
     "service": "llmv_rl.service.app",

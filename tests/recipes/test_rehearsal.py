@@ -9,10 +9,10 @@ import pytest
 import torch
 from qwen import EMBEDDINGS, WORDS, qwen_config, qwen_tokenizer, random_model, real_vocabulary_file
 
-from llmv_recipes.common.machine import CARD_OVERHEAD, GIB
 from llmv_recipes.common.settings import parse_settings
 from llmv_recipes.grpo.memory import scoring_bytes, training_bytes
 from llmv_recipes.grpo.settings import GrpoSettings
+from llmv_recipes.runs.machine import CARD_OVERHEAD, GIB
 from llmv_rl import Verifier
 from support.launch import ENVIRONMENT, launcher, metrics
 from support.tiny_models import saved

@@ -10,12 +10,12 @@ import torch
 from huggingface_hub import constants
 from qwen import qwen_config
 
-from llmv_recipes import doctor, grpo_math
-from llmv_recipes.common import machine
-from llmv_recipes.common.hub import Model
-from llmv_recipes.common.machine import GIB
+from llmv_recipes import grpo_math
 from llmv_recipes.dsrl import checks as dsrl_checks
 from llmv_recipes.grpo import checks as grpo_checks
+from llmv_recipes.runs import doctor, machine
+from llmv_recipes.runs.machine import GIB
+from llmv_recipes.runs.models import Model
 from llmv_rl.backends.local.kernels import choice
 from llmv_rl.cli import main as llmv
 from support.fake_api import FakeApi, chat_api

@@ -1,4 +1,4 @@
-"""Says whether a run can start here, one line a check: `python -m llmv_recipes.doctor RECIPE [ITS FLAGS]`."""
+"""Says whether a run can start here, one line a check: `python -m llmv_recipes.runs.doctor RECIPE [ITS FLAGS]`."""
 
 import sys
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from importlib import import_module
 from llmv_rl.errors import needs_extra
 
 with needs_extra("grpo"):
-    from llmv_recipes.common.checks import findings
     from llmv_recipes.common.run_folder import open_run
     from llmv_recipes.common.settings import fail
+    from llmv_recipes.runs.checks import findings
 
 # Each recipe's package, and its class of settings.
 RECIPES = {"grpo_math": ("grpo", "GrpoSettings"), "dsrl_libero": ("dsrl", "Settings")}

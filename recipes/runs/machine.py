@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -17,7 +17,6 @@ from huggingface_hub import constants
 from llmv_rl.backends.local.kernels.choice import Heads, choose_kernels
 from llmv_rl.errors import VerifierWarning
 
-from .cards import listed_cards
 from .checks import Caution
 
 GIB = 2**30
@@ -28,6 +27,30 @@ CARD_OVERHEAD = 3 * GIB
 
 def gib(size: float) -> str:
     return f"{size / GIB:.1f} GiB"
+
+
+class Card(NamedTuple):
+    name: str
+    driver: str
+
+
+def listed_cards() -> list[Card]:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    listing = subprocess.run(query, capture_output=True, text=True)
+    rows = [line.rpartition(", ") for line in listing.stdout.splitlines()] if listing.returncode == 0 else []
+    return [Card(name, driver) for name, _, driver in rows if driver[:1].isdigit()]
+
+
+def has_card() -> bool:
+    """A card that PyTorch cannot use counts, so that its owner is told why and not given a CPU run."""
+    return torch.cuda.is_available() or bool(listed_cards())
+
+
+def avoid_cudnn_attention() -> None:
+    """It is the default on an H100, and plans anew for every shape. No two of our batches have the same."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def check_card() -> str:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from .settings import say
+from .folder import is_main_process
 
 SKIP_VARIABLE = "LLMV_SKIP_CHECKS"
 
@@ -50,8 +50,8 @@ def require(checks: Checks) -> None:
     """Exits with status 2 if any check fails, once all have run."""
     failed = False
     for finding in findings(checks):
-        if finding.status == "warning":
-            say(str(finding))
+        if finding.status == "warning" and is_main_process():
+            print(finding, flush=True)
         elif finding.status == "error":
             failed = True
             print(finding, file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-from llmv_rl.jsonl_log import JsonlLog
+from llmv_rl.files import JsonlLog
 
 
 def test_a_kill_at_any_byte_keeps_every_whole_row_and_the_log_goes_on(tmp_path):
