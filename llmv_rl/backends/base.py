@@ -1,9 +1,10 @@
 """The contract between the verifier and whatever runs the model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
+from ..errors import VerifierError
 from ..scale import Scale
 from ..trajectory import Frame
 
@@ -69,6 +70,18 @@ class Analysis:
     cut_off: bool = False
 
 
+class Refused(VerifierError):
+    """Sending the same request again would not help. `status` and `said` are the server's, if it was who refused."""
+
+    def __init__(self, message: str, status: int | None = None, said: str = "") -> None:
+        super().__init__(message)
+        self.status, self.said = status, said
+
+
+class PromptRefused(Refused):
+    """The fault lies with one prompt, which is too long or was flagged. The backend can still score the others."""
+
+
 @runtime_checkable
 class Backend(Protocol):
     """Anything with `read`. It may also follow any of the other protocols here; `check_backend` tries them all.
@@ -122,5 +135,35 @@ class Identified(Protocol):
 
 @runtime_checkable
 class Replaceable(Identified, Protocol):
-    def edition(self) -> str:
+    def weights_version(self) -> str:
         """Ask now which weights stand behind the identity, which may itself be new afterwards."""
+
+
+@runtime_checkable
+class LimitsPrompts(Protocol):
+    @property
+    def prompt_limit(self) -> int | None:
+        """The most tokens that the model reads of one prompt, or `None` if that is not known. No weights are loaded."""
+
+
+def sessions(backend: Backend, sizes: Sequence[float]) -> Iterator[tuple[list[int], Backend]]:
+    """Split groups that are asked about in several rounds into batches, and give each batch a backend to ask.
+
+    `sizes` has the number of characters in each group's task and attempts, or `math.inf` for a group with frames.
+    A session holds its groups' stems from one round to the next, so it takes only as many groups as fit in its
+    backend's `session_characters`, and always at least one. A backend without sessions takes all groups at once.
+    """
+    if not isinstance(backend, KeepsStems):
+        yield list(range(len(sizes))), backend
+        return
+    capacity = getattr(backend, "session_characters", 0)
+    batch: list[int] = []
+    used = 0.0
+    for index, size in enumerate(sizes):
+        if batch and used + size >= capacity:
+            yield batch, backend.session()
+            batch, used = [], 0.0
+        batch.append(index)
+        used += size
+    if batch:
+        yield batch, backend.session()

@@ -5,9 +5,8 @@ import os
 from dataclasses import dataclass
 from typing import Annotated, Any, Unpack
 
-from ..backends.served.keys import keys_in
-from ..backends.served.options import ENGINES as SERVER_ENGINES
-from ..backends.served.options import checked_url, server_urls
+from ..backends.served import ENGINES as SERVER_ENGINES
+from ..backends.served.keys import checked_url, keys_in, server_urls
 from ..criteria import CriteriaSource
 from ..errors import check_choice
 from ..options import Setting, described

@@ -4,7 +4,6 @@ import os
 from typing import Annotated, Any, TypedDict
 
 from ..backends.base import Analyst
-from ..backends.served.options import GeminiOptions, ServerOptions
 from ..options import Setting, described
 from ..scale import SCALES, Scale
 from .styles import STYLES
@@ -25,12 +24,6 @@ class VerifierSettings(TypedDict, total=False):
     analyst: Annotated[Analyst | None, Setting(None, "another backend to write the analyses")]
     seed: Annotated[int, Setting(0, "of the analyses", int, 0)]
     cache: Annotated[str | os.PathLike[str] | None, Setting(None, "an SQLite file of scores, which runs may share")]
-
-
-class ServerSettings(VerifierSettings, ServerOptions): ...
-
-
-class GeminiSettings(VerifierSettings, GeminiOptions): ...
 
 
 def divided(settings: Any) -> tuple[Any, Any]:

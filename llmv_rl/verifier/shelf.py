@@ -18,7 +18,7 @@ class Shelf:
     def __init__(self, cache: ScoreCache, model: object, identity: str | None) -> None:
         self._cache, self._model, self._edition, self.name = cache, model, None, identity
         if isinstance(model, Replaceable):
-            self._edition = model.edition()
+            self._edition = model.weights_version()
             # The first weights that the cache meets keep the bare identity, which is all that the first release stored.
             key = cache_key(["edition", model.identity])
             digest = cache_key(self._edition).hex()
@@ -50,7 +50,7 @@ class Shelf:
             raise
 
     def _add(self, entries: Mapping[bytes, Any]) -> dict[bytes, Any]:
-        if entries and isinstance(self._model, Replaceable) and self._model.edition() != self._edition:
+        if entries and isinstance(self._model, Replaceable) and self._model.weights_version() != self._edition:
             raise VerifierError("the server's weights changed in the middle of a batch, so its scores are not kept")
         return self._cache.add(entries) if entries else {}
 

@@ -23,7 +23,7 @@ from .matches import Matches, TournamentResult, run_tournaments
 from .prompts import PromptWriter, Question
 from .reader import Reader, Scores
 from .schedules import TournamentRules
-from .settings import ANALYSES, GeminiSettings, ServerSettings, VerifierSettings, divided
+from .settings import ANALYSES, VerifierSettings, divided
 from .styles import STYLES
 from .tournament import Comparison, Pair, Ranking
 from .views import VIEWS
@@ -155,7 +155,7 @@ class Verifier:
         base_url: str | Sequence[str],
         model: str | None = None,
         criteria: CriteriaSource = "math",
-        **settings: Unpack[ServerSettings],
+        **settings: Any,
     ) -> "Verifier":
         """Score on a vLLM, SGLang or llama.cpp server, on several replicas of one, or on an OpenAI-compatible API.
 
@@ -180,7 +180,7 @@ class Verifier:
 
     @classmethod
     def from_gemini(
-        cls, model: str = "gemini-2.5-flash", criteria: CriteriaSource = "math", **settings: Unpack[GeminiSettings]
+        cls, model: str = "gemini-2.5-flash", criteria: CriteriaSource = "math", **settings: Any
     ) -> "Verifier":
         """Score with Gemini on Vertex AI.
 

@@ -3,16 +3,15 @@
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Unpack
+from typing import Any
 
 from ...errors import VerifierError, needs_extra
-from ...options import settled
 from ...scale import Scale
 from ..base import Analysis, Prompt, Reading
 from ..check import trial_prompt
 from ..per_process import PerProcess
 from .dispatch import chains, dispatch, singly
-from .options import GeminiOptions, check_limits, checked_key, checked_url
+from .keys import checked_key, checked_url
 from .replies import (
     NO_LOGPROBS,
     NO_THINKING,
@@ -26,7 +25,7 @@ from .replies import (
     refusal,
     summary,
 )
-from .retrying import Busy, Retrier
+from .retrying import Busy, Retrier, check_limits
 from .top_k import REPLY_TOKENS, TOP_K, after_thoughts, conversation, read_top_k, whole_analysis
 
 with needs_extra("gemini"):
@@ -38,13 +37,27 @@ with needs_extra("gemini"):
 
 
 class GeminiBackend:
-    """A backend, or the `analyst` of another, with gcloud's default credentials. See `GeminiOptions`."""
+    """A backend, or the `analyst` of another, with gcloud's default credentials."""
 
-    def __init__(self, model: str = "gemini-2.5-flash", **options: Unpack[GeminiOptions]) -> None:
-        given: GeminiOptions = settled(GeminiOptions, options)
-        check_limits(given["timeout"], given["max_error"])
+    def __init__(
+        self,
+        model: str = "gemini-2.5-flash",
+        *,
+        project: str | None = None,
+        location: str | None = None,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        thinking_budget: int | None = 0,
+        timeout: float = 120.0,
+        retries: int = 8,
+        concurrency: int | None = None,
+        max_error: float = 0.01,
+    ) -> None:
+        given: dict[str, Any] = dict(project=project, location=location, base_url=base_url, timeout=timeout)
+        given |= dict(thinking_budget=thinking_budget, retries=retries, concurrency=concurrency, max_error=max_error)
+        check_limits(timeout, retries, concurrency, max_error)
         given["base_url"] = given["base_url"] and checked_url(given["base_url"])
-        self.model, self._key, self._options = model, checked_key(given.pop("api_key")), given
+        self.model, self._key, self._options = model, checked_key(api_key), given
         self._concurrency = given["concurrency"] or 32
         self._client, self._retrying, self._gave_logprobs = (
             PerProcess(self._connected),

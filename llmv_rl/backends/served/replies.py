@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from ...errors import VerifierError
+from ..base import Refused
 
 Result = TypeVar("Result")
 
@@ -34,14 +35,6 @@ class UnusableReply(VerifierError):
 
 class Withheld(UnusableReply):
     """A filter, or the like, ended the reply. A second draw may pass it, and a third is unlikely to."""
-
-
-class Refused(VerifierError):
-    """Sending the same request again would not help. `status` and `said` are the server's, if it was who refused."""
-
-    def __init__(self, message: str, status: int | None = None, said: str = "") -> None:
-        super().__init__(message)
-        self.status, self.said = status, said
 
 
 def is_passing(status: int, said: object) -> bool:

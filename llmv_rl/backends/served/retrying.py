@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
 
-from ...errors import VerifierError
+from ...errors import VerifierError, check_count
 from .replies import Refused, Result, UnusableReply, Withheld
 
 LONGEST_WAIT_SECONDS = 120
@@ -99,3 +99,13 @@ def _asked_wait(headers: Mapping[str, str]) -> float | None:
             if (seconds := as_seconds(headers[name])) > 0:
                 return min(seconds, LONGEST_WAIT_SECONDS)
     return None
+
+
+def check_limits(timeout: float, retries: int, concurrency: int | None, max_error: float) -> None:
+    if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+        raise ValueError(f"timeout must be a number of seconds above 0, not {timeout!r}")
+    if not (isinstance(max_error, int | float) and 0 <= max_error <= 1):
+        raise ValueError(f"max_error must be from 0 to 1, not {max_error!r}")
+    check_count("retries", retries, 0)
+    if concurrency is not None:
+        check_count("concurrency", concurrency)

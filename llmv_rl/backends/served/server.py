@@ -8,21 +8,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, Unpack
+from typing import Any
 
-from ...errors import VerifierError, VerifierWarning, check_choice, needs_extra
-from ...options import settled
+from ...errors import VerifierError, VerifierWarning, check_choice, check_count, needs_extra
 from ...scale import Scale
 from ..base import Analysis, Prompt, Reading
 from ..check import trial_prompt
 from ..dates import PINNED_MARK
 from ..fitting import fit
 from ..per_process import once
+from . import ENGINES
 from .dispatch import chains, dispatch, singly
-from .keys import keys_in, with_keys, without_keys
+from .keys import checked_key, keys_in, server_urls, with_keys, without_keys
 from .listing import Card, card_of, cards_of, described, lasting
-from .options import ENGINES, ServerOptions, check_limits, checked_key, server_urls
 from .replies import Refused, UnusableReply
+from .retrying import check_limits
 
 with needs_extra("server"):
     from .chat_api import ChatApiEngine
@@ -43,21 +43,37 @@ class ServerBackend:
     Args:
         base_url: the server's address, or several of replicas with the same model.
         model: its name there; it may be left out if the server has only one.
-        options: see `ServerOptions`.
     """
 
     def __init__(
-        self, base_url: str | Sequence[str], model: str | None = None, **options: Unpack[ServerOptions]
+        self,
+        base_url: str | Sequence[str],
+        model: str | None = None,
+        *,
+        engine: str = "auto",
+        api_key: str | None = None,
+        key_variables: Sequence[str] = ("LLMV_API_KEY", "OPENAI_API_KEY"),
+        timeout: float = 120.0,
+        retries: int = 8,
+        concurrency: int | None = None,
+        max_error: float = 0.01,
+        max_prompt_tokens: int | None = None,
+        tokenizer: str | None = None,
+        extra_body: Mapping[str, Any] | None = None,
     ) -> None:
-        given: ServerOptions = settled(ServerOptions, options)
+        given: dict[str, Any] = dict(engine=engine, key_variables=key_variables, timeout=timeout, retries=retries)
+        given |= dict(concurrency=concurrency, max_error=max_error, max_prompt_tokens=max_prompt_tokens)
+        given |= dict(tokenizer=tokenizer, extra_body=extra_body)
+        if max_prompt_tokens is not None:
+            check_count("max_prompt_tokens", max_prompt_tokens)
         check_choice("engine", given["engine"], ENGINES)
-        check_limits(given["timeout"], given["max_error"])
+        check_limits(timeout, retries, concurrency, max_error)
         self.urls, self.model, self._options = server_urls(base_url), model, given
         if not isinstance(given["extra_body"] or {}, Mapping):
             raise ValueError("extra_body must be a dictionary of fields")
         self._extra_body = with_keys({"extra_body": given["extra_body"] or {}})["extra_body"]
         stored_key = next(filter(None, map(os.environ.get, given["key_variables"])), None)
-        self._key = checked_key(given.pop("api_key") or stored_key)
+        self._key = checked_key(api_key or stored_key)
         self._doors = [self._pool([url], min(given["retries"], RETRIES_AT_START)) for url in self.urls]
         # What each replica last said of its model and of its weights.
         self._cards: dict[str, Card] = {}
@@ -95,7 +111,7 @@ class ServerBackend:
             mark = PINNED_MARK if engine.pins_the_date else ""
         return json.dumps([described(served.card), *settings], sort_keys=True) + mark
 
-    def edition(self) -> str:
+    def weights_version(self) -> str:
         engine = self.engine
         if self._is_listed:
             self._cards = self._cards | self._listed_now()
