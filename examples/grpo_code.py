@@ -16,7 +16,7 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 from llmv_rl import GuardedReward, Verifier
-from llmv_rl.completions.async_reward import Remembered
+from llmv_rl.trainers.async_reward import Remembered
 
 policy = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 judge = sys.argv[2] if len(sys.argv) > 2 else "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -1,6 +1,5 @@
 """Dense RL rewards from a model's probabilities over an ordered scale of score tokens."""
 
-from . import moved  # noqa: F401
 from .backends import Backend, check_backend
 from .completions.guarded_reward import GuardedReward
 from .completions.verifier_reward import VerifierReward

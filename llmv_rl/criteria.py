@@ -50,8 +50,6 @@ class Criteria:
     note: str = ""
 
     def __post_init__(self) -> None:
-        if not self.items:
-            raise ValueError("no criteria found; a file needs '## Criteria' followed by one '### Name' for each")
         ids = Counter(item.id for item in self.items)
         for item in self.items:
             if not item.description:
@@ -60,7 +58,7 @@ class Criteria:
                 raise ValueError(f"criterion {item.id!r} appears twice")
             if not abs(item.weight) <= MAX_WEIGHT:
                 raise ValueError(f"criterion {item.name!r:.60} needs a weight within {MAX_WEIGHT:g} of 0")
-        if not self.weights.any():
+        if self.items and not self.weights.any():
             raise ValueError("every criterion has a weight of 0")
 
     @property
@@ -79,6 +77,9 @@ class Criteria:
         return float(np.average(np.where(weights < 0, 1 - met, met), weights=np.abs(weights)))
 
 
+# What a row has whose rubric cell is empty. Only criteria that the user gave the verifier may take its place.
+EMPTY_RUBRIC = Criteria(())
+
 CriteriaSource = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any] | Criteria
 
 
@@ -89,7 +90,11 @@ def load_criteria(source: CriteriaSource) -> Criteria:
     """
     if isinstance(source, Criteria):
         return source
-    if isinstance(source, Mapping) and all(isinstance(text, str) for pair in source.items() for text in pair):
+    if (
+        isinstance(source, Mapping)
+        and source
+        and all(isinstance(text, str) for pair in source.items() for text in pair)
+    ):
         return Criteria(tuple(_criterion(name, description) for name, description in source.items()))
     if isinstance(source, list | tuple):
         if not 0 < len(source) <= MAX_RUBRIC_SIZE:
@@ -146,6 +151,8 @@ def parse_criteria(markdown: str) -> Criteria:
             f"{', '.join(stray[:3])}{more} would not reach the verifier. Start each criterion with '### Name' under "
             "'## Criteria', and put advice under '## Ground Truth Note', code between ``` lines, remarks in <!-- -->"
         )
+    if not bodies:
+        raise ValueError("no criteria found; a file needs '## Criteria' followed by one '### Name' for each")
     criteria = Criteria(tuple(_criterion(title, "\n".join(lines)) for title, lines in bodies), "\n".join(note).strip())
     if left_out:
         _warn(f"the text from {left_out[0]} is in no criterion and no note, so the verifier never sees it")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from .criteria import BUILT_IN, MAX_RUBRIC_SIZE, Criteria, load_criteria
+from .criteria import BUILT_IN, EMPTY_RUBRIC, MAX_RUBRIC_SIZE, Criteria, load_criteria
 from .tables import unpacked
 from .text import escape
 from .trajectory import is_missing
@@ -17,13 +17,13 @@ USUAL_COLUMNS = ("criteria", "rubric", "rubrics")
 _built_in = cache(load_criteria)
 
 
-def rubric_of(cell: Any) -> Criteria | None:
-    """`None` for an empty cell. A row is data, so it never names a file, and its text stays text."""
+def rubric_of(cell: Any) -> Criteria:
+    """`EMPTY_RUBRIC` for an empty cell. A row is data, so it never names a file, and its text stays text."""
     cell = unpacked(cell.tolist() if hasattr(cell, "tolist") else cell)
     if isinstance(cell, Criteria):
         return cell
     if is_missing(cell) or (isinstance(cell, str) and not cell.strip()):
-        return None
+        return EMPTY_RUBRIC
     if isinstance(cell, str) and (name := cell.strip().lower()) in BUILT_IN:
         return _built_in(name)
     if isinstance(cell, Mapping):
@@ -32,6 +32,8 @@ def rubric_of(cell: Any) -> Criteria | None:
         raise ValueError(
             f"a row's criteria must be a list, {{name: description}} or one of {', '.join(BUILT_IN)}, not {cell!r:.60}"
         )
+    if not cell:
+        return EMPTY_RUBRIC
     if len(cell) > MAX_RUBRIC_SIZE:
         raise ValueError(f"a rubric needs 1 to {MAX_RUBRIC_SIZE} criteria, not {len(cell):,}")
     return Criteria(tuple(replace(each, description=escape(each.description)) for each in load_criteria(cell).items))

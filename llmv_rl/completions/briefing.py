@@ -38,8 +38,6 @@ class Briefing:
                 rubrics.append(rubric_of(cell))
             except ValueError as error:
                 raise ValueError(f"the criteria of row {row}: {error}") from None
-        if None in rubrics:
-            _warn("some rows have no criteria, and are scored by the verifier's own")
         return rubrics
 
 

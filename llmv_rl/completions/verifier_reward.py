@@ -270,7 +270,7 @@ def _reward_model(source: Any, mode: str | None, on_error: str | None, max_steps
         if source.mode == "process" and (paid := getattr(source, "text_shaping", "difference")) != "difference":
             raise ValueError(f"shaping={paid!r} would pay for more steps; leave it at its default")
         return source
-    mode, on_error = "tournament" if mode is None else mode, "raise" if on_error is None else on_error
+    mode, on_error = "outcome" if mode is None else mode, "raise" if on_error is None else on_error
     check_choice("mode", mode, MODES)
     check_choice("on_error", on_error, ("raise", "skip"))
     verifier = Verifier.from_pretrained(source) if isinstance(source, str | os.PathLike) else source

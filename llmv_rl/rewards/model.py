@@ -55,10 +55,10 @@ class RewardModel:
         *,
         weight: float = 1.0,
         on_error: str = "raise",
-        schedule: str = "pivot",
-        pivots: int = 2,
+        schedule: str | None = None,
+        pivots: int | None = None,
         budget: float | None = None,
-        aggregation: str = "least_squares",
+        aggregation: str | None = None,
         seed: int = 0,
         frames: int = 10,
         shaping: str | None = None,
@@ -81,7 +81,8 @@ class RewardModel:
             raise ValueError(
                 "absorbing shaping scores failures and needs a discount: no successful_only, and gamma < 1"
             )
-        if (mode, schedule, aggregation) == ("tournament", "pivot", "wins") and verifier.repeats % 2:
+        self.rules = TournamentRules.of(schedule, pivots, aggregation, budget, seed)
+        if (mode, self.rules.schedule, aggregation) == ("tournament", "pivot", "wins") and verifier.repeats % 2:
             warnings.warn(
                 'with aggregation="wins" the pivots sit in slot B and take all of the slot bias, so the best '
                 'candidates can get the lowest rewards; use an even number of repeats or "least_squares"',
@@ -98,7 +99,6 @@ class RewardModel:
         self.mode = mode
         self.weight = weight
         self.on_error = on_error
-        self.rules = TournamentRules(schedule, pivots, aggregation, seed, budget=budget)
         self.frames = frames
         self.shaping = shaping or "additive"
         self.text_shaping = shaping or "difference"

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..backends.base import Excerpt, Part, Prompt
-from ..criteria import Criteria, Criterion
+from ..criteria import Criteria, Criterion, load_criteria
 from ..scale import SCALES, Scale, describe, score_prefill
 from ..text import escape, has_score_tag
 from ..trajectory import Attempt, Step
 from .styles import STYLES
 from .views import is_blank, viewed
 
+TEXT_CRITERIA, FRAMES_CRITERIA = load_criteria("general"), load_criteria("progress")
 PLEA_SCALE = SCALES["yes_no"]
 _EVIDENCE_TAG = re.compile(r"<(?=\s*+/?\s*+evidence(?:_[ab])?\s*+>)", re.IGNORECASE)
 
@@ -39,7 +40,7 @@ class Question:
 
 @dataclass(frozen=True)
 class PromptWriter:
-    criteria: Criteria
+    criteria: Criteria | None
     scale: Scale
     max_frames: int
     reasoning: bool = False
@@ -68,7 +69,14 @@ class PromptWriter:
         return [Prompt((*parts, *ending), prefill, group, stem) for parts in written]
 
     def criteria_of(self, attempt: Attempt) -> Criteria:
-        return attempt.criteria or self.criteria
+        if attempt.criteria is not None and attempt.criteria.items:
+            return attempt.criteria
+        if self.criteria is not None:
+            return self.criteria
+        if attempt.criteria is not None:
+            raise ValueError("a row's rubric is empty; fill it in, or give the verifier criteria for such rows")
+        ends_in_frames = attempt.steps and not isinstance(attempt.steps[-1], str)
+        return FRAMES_CRITERIA if ends_in_frames else TEXT_CRITERIA
 
     def plea(self, attempt: Attempt, group: int) -> Prompt | None:
         """The style's second question, on `PLEA_SCALE`. Frames and a bare number cannot plead, and are not asked."""

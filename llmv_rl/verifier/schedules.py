@@ -19,13 +19,29 @@ V1_WINDOW = 8
 
 @dataclass(frozen=True)
 class TournamentRules:
-    schedule: str = "pivot"
+    schedule: str = "seeded"
     pivots: int = 2
     aggregation: str = "least_squares"
     seed: int = 0
     # A reward must not depend on the order in which its group came, so entrants are seated by their content.
     seat_by_content: bool = True
     budget: float | None = None
+
+    @classmethod
+    def of(
+        cls,
+        schedule: str | None = None,
+        pivots: int | None = None,
+        aggregation: str | None = None,
+        budget: float | None = None,
+        seed: int = 0,
+    ) -> "TournamentRules":
+        """The rules for what a user gave. The schedule is "seeded", unless they gave a setting of the pivots'."""
+        if schedule is None:
+            schedule = cls.schedule if pivots is None and aggregation is None else "pivot"
+        pivots = cls.pivots if pivots is None else pivots
+        aggregation = cls.aggregation if aggregation is None else aggregation
+        return cls(schedule, pivots, aggregation, seed, budget=budget)
 
     def __post_init__(self) -> None:
         check_choice("schedule", self.schedule, tournament.SCHEDULES)

@@ -13,7 +13,7 @@ ANALYSES = ("separate", "shared")
 
 
 class VerifierSettings(TypedDict, total=False):
-    style: Annotated[str, Setting("paper", "how the judge is asked; plain suits small judges", choices=STYLES)]
+    style: Annotated[str, Setting("plain", "how the judge is asked", choices=STYLES)]
     scale: Annotated[str | Scale | None, Setting(None, "the score tokens; by default the style's", choices=SCALES)]
     view: Annotated[str | None, Setting(None, "how much of a completion the judge is shown", choices=VIEWS)]
     repeats: Annotated[int, Setting(1, "the paper's K; odd repeats swap a pair's slots", int, 1)]

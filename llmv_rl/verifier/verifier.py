@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..backends.base import Analyst, Backend, ChecksFrames, ChecksScale, Connects, Identified, KeepsStems
-from ..criteria import CriteriaSource, load_criteria
+from ..criteria import Criteria, CriteriaSource, load_criteria
 from ..errors import check_choice, needs_extra
 from ..options import settled
 from ..rubrics import evidence_of, rubric_of
@@ -65,7 +65,7 @@ class Verifier:
     """
 
     def __init__(
-        self, backend: Backend, criteria: CriteriaSource = "math", **settings: Unpack[VerifierSettings]
+        self, backend: Backend, criteria: CriteriaSource | None = None, **settings: Unpack[VerifierSettings]
     ) -> None:
         if not isinstance(backend, Backend):
             raise ValueError(f"{backend!r} is no Backend; to load a model by name, use Verifier.from_pretrained")
@@ -84,7 +84,7 @@ class Verifier:
         if given["view"] is not None:
             check_choice("view", given["view"], VIEWS)
         self.view = given["view"] or usual.view
-        self.criteria = load_criteria(criteria)
+        self.criteria = None if criteria is None else load_criteria(criteria)
         self.scale = resolve_scale(usual.scale if given["scale"] is None else given["scale"])
         self.backend, self.repeats = backend, given["repeats"]
         reasoner = _reasoner(analyst or backend, length, given["seed"]) if length else None
@@ -109,7 +109,7 @@ class Verifier:
     def from_pretrained(
         cls,
         model: str | os.PathLike[str],
-        criteria: CriteriaSource = "math",
+        criteria: CriteriaSource | None = None,
         *,
         device: Any = None,
         dtype: Any = None,
@@ -133,7 +133,7 @@ class Verifier:
         cls,
         model: Any,
         tokenizer: Any,
-        criteria: CriteriaSource = "math",
+        criteria: CriteriaSource | None = None,
         *,
         batch_tokens: int | None = None,
         max_prompt_tokens: int | None = None,
@@ -154,7 +154,7 @@ class Verifier:
         cls,
         base_url: str | Sequence[str],
         model: str | None = None,
-        criteria: CriteriaSource = "math",
+        criteria: CriteriaSource | None = None,
         **settings: Any,
     ) -> "Verifier":
         """Score on a vLLM, SGLang or llama.cpp server, on several replicas of one, or on an OpenAI-compatible API.
@@ -167,7 +167,7 @@ class Verifier:
         return cls(ServerBackend(base_url, model, **others), criteria, **own)
 
     @classmethod
-    def from_vllm(cls, model: Any, criteria: CriteriaSource = "math", **settings: Any) -> "Verifier":
+    def from_vllm(cls, model: Any, criteria: CriteriaSource | None = None, **settings: Any) -> "Verifier":
         """Score with a vLLM engine in this process: one that is started for a Hub id or folder, or a `vllm.LLM`.
 
         `settings` are those of `Verifier`, `max_prompt_tokens`, and those of `vllm.LLM`, except for `seed`.
@@ -180,7 +180,7 @@ class Verifier:
 
     @classmethod
     def from_gemini(
-        cls, model: str = "gemini-2.5-flash", criteria: CriteriaSource = "math", **settings: Any
+        cls, model: str = "gemini-2.5-flash", criteria: CriteriaSource | None = None, **settings: Any
     ) -> "Verifier":
         """Score with Gemini on Vertex AI.
 
@@ -237,12 +237,12 @@ class Verifier:
         self,
         task: str,
         candidates: Sequence[Any],
-        pivots: int = 2,
+        pivots: int | None = None,
         seed: int = 0,
         *,
         reference: str | None = None,
-        schedule: str = "pivot",
-        aggregation: str = "wins",
+        schedule: str | None = None,
+        aggregation: str | None = None,
         budget: float | None = None,
         **given: Unpack[Given],
     ) -> Ranking:
@@ -261,7 +261,8 @@ class Verifier:
         >>> ranking.scores.round(2)
         array([0.41, 0.69, 0.41])
         """
-        rules = TournamentRules(schedule, pivots, aggregation, seed, seat_by_content=False, budget=budget)
+        rules = TournamentRules.of(schedule, pivots, aggregation, budget, seed)
+        rules = replace(rules, aggregation=aggregation or "wins", seat_by_content=False)
         return self.rank_groups([_attempts(task, candidates, reference, **given)], rules)[0].ranking
 
     def progress(
@@ -306,6 +307,10 @@ class Verifier:
         Matches.play(self.reader, self.backend, [(table, pairs)])
         return table.comparisons
 
+    def criteria_for(self, attempt: Attempt) -> Criteria:
+        """The attempt's own rubric, or else the verifier's criteria, or else the default question for its kind."""
+        return self.reader.writer.criteria_of(attempt)
+
     def way_of_asking(self) -> tuple[Any, ...]:
         """All but the model that decides a score, for a stored key. Sample prompts stand for the templates."""
         blank, writer, reasoner = Attempt("", ("",), "?"), self.reader.writer, self.reader.reasoner
@@ -316,7 +321,7 @@ class Verifier:
         later += ("shared",) * writer.shares_analysis
         return self.repeats, sampling, writer, [writer.write(question, 0) for question in asked], *later
 
-    def asking(self, criteria: CriteriaSource, **settings: Unpack[VerifierSettings]) -> "Verifier":
+    def asking(self, criteria: CriteriaSource | None, **settings: Unpack[VerifierSettings]) -> "Verifier":
         """Another verifier on the same model, which is not loaded again."""
         return Verifier(self.backend, criteria, **settings)
 
@@ -373,7 +378,7 @@ def _attempts(
     if isinstance(candidates, str):
         raise ValueError("candidates must be a list; put a single candidate in brackets")
     is_named = isinstance(criteria, os.PathLike) or (isinstance(criteria, str) and criteria[:1] not in "[{")
-    rubric = load_criteria(criteria or "") if is_named else rubric_of(criteria)
+    rubric = load_criteria(criteria or "") if is_named else None if criteria is None else rubric_of(criteria)
     trajectories = [each if isinstance(each, Trajectory) else Trajectory(task, each) for each in candidates]
     is_several = isinstance(evidence, list | tuple) or getattr(evidence, "ndim", 0) > 0
     texts = list(evidence) if is_several and evidence is not None else [evidence] * len(trajectories)
@@ -385,7 +390,7 @@ def _attempts(
                 task,
                 each.steps,
                 each.reference if reference is None else reference,
-                criteria=rubric or each.criteria,
+                criteria=each.criteria if rubric is None else rubric,
                 evidence=each.evidence if evidence is None else evidence_of(text),
             )
         )

@@ -5,10 +5,10 @@ from typing import Any
 
 from llmv_envs.math.grading import has_box, is_correct
 from llmv_rl import GuardedReward, RewardModel, Verifier, VerifierReward
-from llmv_rl.completions.async_reward import Remembered
 from llmv_rl.completions.chat import completion_steps
 from llmv_rl.completions.columns import column
-from llmv_rl.rewards.placebo import ShuffledRewardModel
+from llmv_rl.placebo import ShuffledRewardModel
+from llmv_rl.trainers.async_reward import Remembered
 from llmv_rl.verifier import VerifierSettings
 
 from .own_task import own_function

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from llmv_rl import RewardModel, Verifier, VerifierReward
-from llmv_rl.completions.async_reward import Remembered
 from llmv_rl.errors import RewardHackingWarning, VerifierWarning
 from llmv_rl.rewards import GroupResult
 from llmv_rl.rewards.hacking import HackingWatch
+from llmv_rl.trainers.async_reward import Remembered
 from support.scripted import ScriptedBackend, judged_text
 
 

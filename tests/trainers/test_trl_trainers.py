@@ -16,8 +16,8 @@ from trl.chat_template_utils import qwen3_chat_template
 
 from llmv_envs.math.grading import is_correct
 from llmv_rl import GuardedReward, Verifier, VerifierReward
-from llmv_rl.completions.async_reward import Remembered
 from llmv_rl.errors import VerifierWarning
+from llmv_rl.trainers.async_reward import Remembered
 from llmv_rl.trainers.process_grpo import ProcessGRPOTrainer
 from support.scripted import ScriptedBackend, judged_text
 from support.scripted_policy import allowed_tokens

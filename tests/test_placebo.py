@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from llmv_rl import RewardModel, Trajectory, Verifier
-from llmv_rl.rewards.placebo import ShuffledRewardModel
+from llmv_rl.placebo import ShuffledRewardModel
 from support.scripted import ScriptedBackend
 
 QUALITIES = [0.1, 0.4, 0.6, 0.9]

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ..trajectory import Attempt
-from .model import RewardModel
-from .protocol import Group, GroupResult
+from .rewards.model import RewardModel
+from .rewards.protocol import Group, GroupResult
+from .trajectory import Attempt
 
 
 class ShuffledRewardModel(RewardModel):
