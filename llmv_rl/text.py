@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
 
 OMISSION = "\n[...]\n"
 
@@ -79,6 +80,58 @@ def thinking_and_replies(text: str) -> list[tuple[bool, str]]:
         for before, part, after in around
         if part.strip()
     ]
+
+
+class Passage(NamedTuple):
+    """Where a stretch of thinking, or of the reply, lies in a text."""
+
+    start: int
+    end: int
+    is_thinking: bool
+
+
+def find_passages(text: str, opened: bool = False) -> list[Passage]:
+    """Split `text` at its think tags, either of which may be missing. `opened` says that it starts in its thinking.
+
+    >>> text = "Try 7 - 5.\\n</think>\\n\\nIt is 2."
+    >>> [(text[start:end], is_thinking) for start, end, is_thinking in find_passages(text)]
+    [('Try 7 - 5.', True), ('It is 2.', False)]
+    """
+    tags = _think_tags(text, opened)
+    if not tags and not opened:
+        start, end = len(text) - len(text.lstrip("\n")), len(text.rstrip("\n"))  # Indentation may be code's.
+        return [Passage(start, end, False)] if text.strip() else []
+    passages = []
+    start, is_open = 0, opened
+    for tag in tags:
+        closes = tag[0] == "</think>"
+        passages.append(_trimmed(text, Passage(start, tag.start(), is_open or closes)))
+        start, is_open = tag.end(), not closes
+    passages.append(_trimmed(text, Passage(start, len(text), is_open)))
+    return [passage for passage in passages if passage.start < passage.end]
+
+
+def _think_tags(text: str, opened: bool) -> list[re.Match[str]]:
+    """The think tags that are markup. One in a string or a block of code is part of a program."""
+    if not _THINK_TAG.search(text):
+        return []
+    # A stray quotation mark in the thinking must not hide its end, so a tag alone on its line is never code.
+    sections = _LONE_THINK_END.split(text)
+    prose = "</think>".join(_CODE.sub(lambda code: " " * len(code[0]), section) for section in sections)
+    if (opened or text.lstrip().startswith("<think>")) and "</think>" in text and "</think>" not in prose:
+        end = text.index("</think>") + len("</think>")
+        reply = _CODE.sub(lambda code: " " * len(code[0]), text[end:])
+        prose = prose[: end - len("</think>")] + "</think>" + reply
+    return list(_THINK_TAG.finditer(prose))
+
+
+def _trimmed(text: str, passage: Passage) -> Passage:
+    """Without blank ends, but with the indentation of its first line."""
+    part = text[passage.start : passage.end]
+    blank = part[: len(part) - len(part.lstrip())]
+    _, line_break, indentation = blank.rpartition("\n")
+    kept = len(indentation) if line_break and len(indentation) > 1 else 0
+    return passage._replace(start=passage.start + len(blank) - kept, end=passage.start + len(part.rstrip()))
 
 
 def with_think_tags_disarmed(text: str) -> str:
