@@ -3,19 +3,21 @@
 import logging
 import math
 import warnings
-from bisect import bisect_right
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import VerifierError, VerifierWarning, check_choice, check_count
-from ..trajectory import Attempt, Step, Trajectory, as_step
+from ..trajectory import Attempt, Step, Trajectory
+from ..usage import Usage
 from ..verifier import Scores, TournamentRules, Verifier
+from .episodes import SHAPINGS, EpisodeResult, EpisodeRewards, potential_rewards
 from .metrics import mean_or_none, summarize
 from .protocol import Group, GroupResult
-from .shaping import SHAPINGS, absorbing_rewards, interpolate, potential_rewards, sample_steps
+from .shaping import interpolate, sample_steps
 from .steps import SplitText
 
 logger = logging.getLogger(__name__)
@@ -33,10 +35,10 @@ class RewardModel:
         on_error: "raise", or "skip" to give a group that cannot be scored zeros throughout.
         schedule, pivots, budget, aggregation, seed: the tournament's rules, as in `Verifier.rank`.
         frames: how many evenly spaced steps the process kind scores; the others are interpolated.
-        shaping: "additive" pays the progress itself, and is the default for frames. "difference" pays its change,
-            from the score of an empty attempt on, and is the default for text, whose author chooses how many steps
-            there are. "potential" pays `gamma * progress[t] - progress[t - 1]`. "absorbing", which is the best
-            for frames, pays the progress of every episode, and a success as if it had been complete for ever.
+        shaping: "absorbing" is the default for frames: it pays the progress of a failure, and a success as if it had
+            been complete for ever. "difference" is the default for text, whose author chooses how many steps there
+            are: it pays the change in progress, from the score of an empty attempt on. "additive" is the paper's form,
+            and pays the progress itself. "potential" pays `gamma * progress[t] - progress[t - 1]`.
         gamma: the agent's discount, which "potential" and "absorbing" need.
         successful_only: the process kind gives zeros, at no cost, to a trajectory whose `success` is false.
             The default is true for additive shaping, as in the paper, and false for the others.
@@ -69,7 +71,7 @@ class RewardModel:
             raise ValueError(f"verifier must be a Verifier, not {verifier!r}")
         check_choice("mode", mode, MODES)
         check_choice("on_error", on_error, ("raise", "skip"))
-        check_choice("shaping", shaping, (*SHAPINGS, "absorbing", "difference", None))
+        check_choice("shaping", shaping, (*SHAPINGS, "difference", None))
         check_count("frames", frames, minimum=2)
         if mode == "process" and verifier.view in ("reply", "answer"):
             raise ValueError(f"the process mode credits every step, and view={verifier.view!r} hides some; use 'whole'")
@@ -77,10 +79,6 @@ class RewardModel:
             raise ValueError(f"weight must be finite, not {weight!r}")
         if not 0 <= gamma <= 1:
             raise ValueError(f"gamma must be from 0 to 1, not {gamma!r}")
-        if shaping == "absorbing" and (gamma == 1 or successful_only):
-            raise ValueError(
-                "absorbing shaping scores failures and needs a discount: no successful_only, and gamma < 1"
-            )
         self.rules = TournamentRules.of(schedule, pivots, aggregation, budget, seed)
         if (mode, self.rules.schedule, aggregation) == ("tournament", "pivot", "wins") and verifier.repeats % 2:
             warnings.warn(
@@ -100,11 +98,26 @@ class RewardModel:
         self.weight = weight
         self.on_error = on_error
         self.frames = frames
-        self.shaping = shaping or "additive"
+        self.shaping = shaping
         self.text_shaping = shaping or "difference"
         self.gamma = gamma
-        self.successful_only = self.shaping == "additive" if successful_only is None else successful_only
+        self.successful_only = successful_only
         self._successful_text_only = self.text_shaping == "additive" if successful_only is None else successful_only
+        if shaping == "absorbing":
+            _ = self.episodes  # Only frames can be meant, so their settings are checked now.
+
+    @cached_property
+    def episodes(self) -> EpisodeRewards:
+        """What pays for frames in the process mode."""
+        return EpisodeRewards.with_defaults(
+            self.verifier,
+            weight=self.weight,
+            frames=self.frames,
+            shaping=self.shaping,
+            gamma=self.gamma,
+            successful_only=self.successful_only,
+            on_error=self.on_error,
+        )
 
     @property
     def reads_thinking(self) -> bool:
@@ -142,19 +155,6 @@ class RewardModel:
         """What to log about `results`. A mean over nothing is left out."""
         return summarize(results)
 
-    def frames_to_score(self, length: int, success: bool | None, terminated: bool) -> list[int] | None:
-        """The steps of an episode whose frames are looked at, or None if it gets no bonus. The rest need no drawing."""
-        if self.successful_only and _failed(success):
-            return None
-        return [] if self._is_absorbed(success, terminated) else sample_steps(length, self.frames).tolist()
-
-    def check_frames(self) -> None:
-        self.verifier.check_frames()
-
-    def check_discount(self, gamma: float | None) -> None:
-        if self.shaping in ("potential", "absorbing") and self.gamma != gamma:
-            raise ValueError(f"{self.shaping} shaping needs the agent's discount: give RewardModel gamma={gamma}")
-
     def _outcomes(self, groups: Sequence[Group]) -> list[GroupResult]:
         scored = self.verifier.score_groups([list(map(Attempt.of, group)) for group in groups])
         return [
@@ -185,6 +185,10 @@ class RewardModel:
         return GroupResult(rewards, scores, [None] * len(group), weight=self.weight, **details)
 
     def _processes(self, groups: Sequence[Group]) -> list[GroupResult]:
+        if not all(_is_text(trajectory) for group in groups for trajectory in group):
+            return self._episodes(groups)
+        if self.shaping == "absorbing":
+            raise ValueError('shaping="absorbing" is for frames; for text, use "difference"')
         prefixes = [
             [prefix for each in group for prefix in _prefixes(each, self._sampled(each), self.reads_thinking)]
             for group in groups
@@ -192,27 +196,18 @@ class RewardModel:
         scored = self.verifier.score_groups(prefixes, "progress")
         return [self._shaped(group, each) for group, each in zip(groups, scored, strict=True)]
 
-    def _shaping_of(self, trajectory: Trajectory) -> str:
-        if _is_text(trajectory):
-            if self.shaping == "absorbing":
-                raise ValueError('shaping="absorbing" is for frames; for text, use "difference"')
-            return self.text_shaping
-        if self.shaping == "difference":
-            raise ValueError('shaping="difference" starts from an empty text; for frames, use "potential"')
-        return self.shaping
+    def _episodes(self, groups: Sequence[Group]) -> list[GroupResult]:
+        trajectories = [trajectory for group in groups for trajectory in group]
+        if any(_is_text(trajectory) for trajectory in trajectories):
+            raise ValueError("the process mode pays text and frames differently, so give them in separate calls")
+        results = iter(self.episodes.evaluate(trajectories))
+        return [_group_of_episodes([next(results) for _ in group], self.weight) for group in groups]
 
     def _sampled(self, trajectory: Trajectory) -> list[int]:
         """The steps after which progress is scored; -1 is the start."""
-        shaping, length = self._shaping_of(trajectory), len(trajectory.steps)
-        if not _is_text(trajectory):
-            return self.frames_to_score(length, trajectory.success, _terminated(trajectory)) or []
         if self._successful_text_only and _failed(trajectory.success):
             return []
-        return [-1] * (shaping == "difference") + sample_steps(length, self.frames).tolist()
-
-    def _is_absorbed(self, success: bool | None, terminated: bool) -> bool:
-        """A success that ends its episode is paid in full throughout, so no error of the judge can pay for a delay."""
-        return self.shaping == "absorbing" and bool(success) and terminated
+        return [-1] * (self.text_shaping == "difference") + sample_steps(len(trajectory.steps), self.frames).tolist()
 
     def _shaped(self, group: Group, scored: Scores) -> GroupResult:
         samples = [self._sampled(trajectory) for trajectory in group]
@@ -236,18 +231,27 @@ class RewardModel:
     def _step_rewards(
         self, trajectory: Trajectory, progress: NDArray[np.float64] | None, start: float | None
     ) -> NDArray[np.float64]:
-        shaping, terminated = self._shaping_of(trajectory), _terminated(trajectory)
-        if self._is_absorbed(trajectory.success, terminated):
-            return absorbing_rewards(np.ones(len(trajectory.steps)), self.gamma, final=1.0)
         if progress is None:
             return np.zeros(len(trajectory.steps))
         if start is not None:
             return np.diff(progress, prepend=start)
-        if shaping == "absorbing":
-            # A failure that ends the episode keeps nothing. With no verdict, the judge's last word stands.
-            kept = terminated and trajectory.success is None
-            return absorbing_rewards(progress, self.gamma, final=progress[-1] if kept else None)
-        return progress if shaping == "additive" else potential_rewards(progress, self.gamma, terminated)
+        if self.text_shaping == "additive":
+            return progress
+        return potential_rewards(progress, self.gamma, _terminated(trajectory))
+
+
+def _group_of_episodes(episodes: Sequence[EpisodeResult], weight: float) -> GroupResult:
+    return GroupResult(
+        rewards=[episode.rewards for episode in episodes],
+        scores=np.array([np.nan if episode.progress is None else episode.progress[-1] for episode in episodes]),
+        progress=[episode.progress for episode in episodes],
+        level=mean_or_none([score for episode in episodes for score in episode.scores.values()]),
+        usage=sum((episode.usage for episode in episodes), Usage()),
+        starts=[None] * len(episodes),
+        weight=weight,
+        unweighted=[episode.unweighted for episode in episodes],
+        explanations=[episode.explanation for episode in episodes],
+    )
 
 
 def _failed(success: bool | None) -> bool:
@@ -268,8 +272,5 @@ def _prefixes(trajectory: Trajectory, sampled: Sequence[int], keep_thinking: boo
     if isinstance(trajectory, SplitText):
         prefixes = [trajectory.shown(index + 1, keep_thinking) for index in sampled]
     elif sampled:
-        # Frames between the samples are left out, but text is not: a later step makes no sense without it.
-        shown = [index for index, step in enumerate(trajectory.steps) if isinstance(step, str) or index in sampled]
-        steps = tuple(as_step(trajectory.steps[index]) for index in shown)
-        prefixes = [steps[: bisect_right(shown, index)] or ("",) for index in sampled]
+        prefixes = [tuple(trajectory.steps[: index + 1]) or ("",) for index in sampled]
     return [Attempt.of(trajectory, prefix) for prefix in prefixes]

@@ -87,16 +87,3 @@ class RewardSource(Protocol):
     def evaluate(self, groups: Sequence[Group]) -> list[GroupResult]: ...
 
     def metrics(self, results: Sequence[GroupResult]) -> dict[str, float]: ...
-
-
-@runtime_checkable
-class EpisodeRewardSource(RewardSource, Protocol):
-    """What the Stable-Baselines3 callback needs. The checks raise `ValueError`."""
-
-    shaping: str
-
-    def frames_to_score(self, length: int, success: bool | None, terminated: bool) -> list[int] | None: ...
-
-    def check_frames(self) -> None: ...
-
-    def check_discount(self, gamma: float | None) -> None: ...

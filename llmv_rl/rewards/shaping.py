@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-SHAPINGS = ("additive", "potential")
 REDUCTIONS = ("last", "mean", "min")
 ROUNDING_NOISE = 1e-6
 
@@ -17,26 +16,6 @@ def sample_steps(length: int, count: int) -> NDArray[np.int64]:
 
 def interpolate(length: int, sampled: ArrayLike, progress: ArrayLike) -> NDArray[np.float64]:
     return np.interp(np.arange(length), np.asarray(sampled, dtype=float), np.asarray(progress, dtype=float))
-
-
-def potential_rewards(progress: ArrayLike, gamma: float, terminated: bool) -> NDArray[np.float64]:
-    """`gamma * progress[t] - progress[t - 1]`, from zero progress before the first step.
-
-    A terminal state has no future, so its potential is zero. A state at which the episode was merely cut off
-    keeps its potential, because the learner bootstraps from it.
-    """
-    after = np.array(progress, dtype=float)
-    before = np.concatenate([[0.0], after[:-1]])
-    if terminated:
-        after[-1] = 0.0
-    return gamma * after - before
-
-
-def absorbing_rewards(progress: ArrayLike, gamma: float, final: float | None) -> NDArray[np.float64]:
-    """Progress at every step. An episode that ends is also paid its `final` progress for all the steps it forgoes."""
-    rewards = np.array(progress, dtype=float)
-    rewards[-1] += (final or 0.0) * gamma / (1 - gamma)
-    return rewards
 
 
 def standardize(rewards: ArrayLike) -> NDArray[np.float64]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import check_choice, check_count, needs_extra
-from ..rewards.shaping import SHAPINGS, potential_rewards
+from ..rewards.episodes import potential_rewards
 from ..usage import Usage
 from ..verifier import Tracker, Verifier
 
@@ -80,7 +80,7 @@ class OnlineShaping:
     every: int
 
     def __post_init__(self) -> None:
-        check_choice("shaping", self.shaping, SHAPINGS)
+        check_choice("shaping", self.shaping, ("additive", "potential"))
         check_count("every", self.every)
         if not (math.isfinite(self.weight) and 0 <= self.gamma <= 1):
             raise ValueError(f"weight must be finite and gamma from 0 to 1, not {self.weight!r} and {self.gamma!r}")

@@ -10,7 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import check_count, needs_extra
-from ..rewards import EpisodeRewardSource, EpisodeWatch, GroupResult
+from ..rewards import GroupResult, RewardModel
+from ..rewards.episodes import Recording
+from ..rewards.shaping import sample_steps
 from ..trajectory import Trajectory, as_step
 
 with needs_extra("sb3"):
@@ -53,23 +55,23 @@ class VerifierCallback(BaseCallback):
 
     def __init__(
         self,
-        reward_model: EpisodeRewardSource,
+        reward_model: RewardModel,
         task: str | Callable[[dict[str, Any]], str],
         *,
         max_pending: int = 0,
         wait_at_end: bool = True,
     ) -> None:
         super().__init__()
-        if not isinstance(reward_model, EpisodeRewardSource) or reward_model.mode != "process":
+        if not isinstance(reward_model, RewardModel) or reward_model.mode != "process":
             raise ValueError("VerifierCallback needs RewardModel(verifier, mode='process')")
         if not callable(task):
             _checked_task(task)
         check_count("max_pending", max_pending, minimum=0)
-        reward_model.check_frames()
+        reward_model.verifier.check_frames()
         self.reward_model, self.task, self.wait_at_end = reward_model, task, wait_at_end
         self._queue = ScoringQueue(self._score, max_pending)
         self._failure: Exception | None = None
-        self._log, self._watch = MergedLog(), EpisodeWatch()
+        self._log = MergedLog()
         self._step_is_stored, self._has_seen_a_verdict = True, False
 
     def wait(self) -> None:
@@ -92,10 +94,12 @@ class VerifierCallback(BaseCallback):
         buffer = self._buffer
         if not self.training_env.has_attr("take_frames"):
             raise ValueError("VerifierCallback needs frames: wrap each environment in RecordFrames")
-        self.reward_model.check_discount(getattr(self.model, "gamma", None))
+        episodes, gamma = self.reward_model.episodes, getattr(self.model, "gamma", None)
+        if episodes.shaping != "additive" and episodes.gamma != gamma:
+            raise ValueError(f"{episodes.shaping} shaping needs the agent's discount: give RewardModel gamma={gamma}")
         if not self.n_calls:
             as_step(self.training_env.env_method("present_frame", indices=0)[0])  # refuse bad frames before any work
-            if self.reward_model.shaping == "absorbing":
+            if self.reward_model.episodes.shaping == "absorbing":
                 check_clipping(self.model.get_vec_normalize_env())
         buffer._on_add = self._on_add
         self._queue.submit([episode for episode in buffer._unscored if episode not in self._queue.items])
@@ -119,15 +123,16 @@ class VerifierCallback(BaseCallback):
     def _on_add(self, finished: list[Episode], infos: list[dict[str, Any]]) -> None:
         self._step_is_stored = True
         for episode in finished:
-            if self.reward_model.shaping == "absorbing" and episode.terminated:
+            if self.reward_model.episodes.shaping == "absorbing" and episode.terminated:
                 episode.success = self._ended_in_success(episode, infos[episode.env_index])
             # Frames are fetched here because a renderer belongs to its environment's thread.
             length = len(episode.frame_indices)
-            steps = self.reward_model.frames_to_score(length, episode.success, episode.terminated)
+            episodes = self.reward_model.episodes
+            recording = Recording("", [episode.success] * length, episode.terminated)
+            steps = episodes.steps_to_score(recording, sample_steps(length, episodes.frames).tolist())
             indices = [episode.frame_indices[step] for step in steps or ()]
             [frames] = self.training_env.env_method("take_frames", indices, indices=episode.env_index)
-            if steps is None:
-                self._watch.unpaid()
+            if episodes.successful_only and not steps:
                 continue
             sampled = dict(zip(steps, frames, strict=True))
             episode.frames = [sampled.get(step) for step in range(length)]
@@ -174,9 +179,6 @@ class VerifierCallback(BaseCallback):
         self._buffer._unscored.remove(episode)
         if (normalizer := self.model.get_vec_normalize_env()) is not None:
             count_bonus(normalizer, env_rewards, bonus)
-        self._watch.paid(result.level, episode.success)
-        if self.reward_model.shaping == "additive" and episode.success and episode.terminated:
-            self._watch.check_stalling(env_rewards[:-1], bonus[:-1])
 
 
 def _checked_task(task: object) -> str:

@@ -72,7 +72,7 @@ class Trainer:
         self._evaluator = Evaluator(settings, libero, policy, rewards, run.path / "videos", self._stop_if_asked)
         env: gym.Env = steered(settings, libero, policy)
         self._scorer = None
-        self._shapes_failures = rewards is not None and not rewards.successful_only
+        self._shapes_failures = rewards is not None and not rewards.episodes.successful_only
         if rewards is not None:
             env = RecordFrames(env, capture=verifiers_view(settings, libero))
             self._scorer = VerifierCallback(

@@ -3,7 +3,8 @@ import pytest
 
 from llmv_rl import RewardModel, Trajectory, Verifier, VerifierError
 from llmv_rl.errors import VerifierWarning
-from llmv_rl.rewards.shaping import potential_rewards, sample_steps
+from llmv_rl.rewards.episodes import potential_rewards
+from llmv_rl.rewards.shaping import sample_steps
 from support.scripted import ScriptedBackend
 
 
@@ -12,7 +13,7 @@ def group(*qualities, task="task"):
 
 
 def model(mode, backend=None, **settings):
-    return RewardModel(Verifier(backend or ScriptedBackend(), "answer"), mode, **settings)
+    return RewardModel(Verifier(backend or ScriptedBackend(), "answer", style="paper"), mode, **settings)
 
 
 def episode(length, **outcome):
@@ -60,12 +61,16 @@ def test_process_rewards_interpolate_sampled_frames():
     ]
 
 
-def test_only_successes_are_shaped_unless_asked():
+def test_the_papers_form_shapes_only_successes_unless_asked():
     episodes = [[episode(3, success=False), episode(2, success=True)]]
     backend = ScriptedBackend(brightness)
-    assert np.concatenate(model("process", backend)(episodes)[0]) == pytest.approx([0, 0, 0, 0, 0.01])
+    assert np.concatenate(model("process", backend, shaping="additive")(episodes)[0]) == pytest.approx(
+        [0, 0, 0, 0, 0.01]
+    )
     assert len(backend.prompts) == 2
-    assert model("process", backend, successful_only=False)(episodes)[0][0] == pytest.approx([0, 0.01, 0.02])
+    assert model("process", backend, shaping="additive", successful_only=False)(episodes)[0][0] == pytest.approx(
+        [0, 0.01, 0.02]
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """The SB3 plug-in in environments that are not ours."""
 
-import warnings
-
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -12,8 +10,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from llmv_rl import Verifier
-from llmv_rl.errors import RewardHackingWarning, VerifierWarning
-from llmv_rl.rewards import EpisodeWatch
+from llmv_rl.errors import VerifierWarning
 from llmv_rl.trainers.gym_wrapper import ProgressReward
 from llmv_rl.trainers.sb3 import (
     ProgressCallback,
@@ -159,33 +156,6 @@ def test_the_wrong_buffer_is_named():
     her = SAC("MultiInputPolicy", BitFlippingEnv(continuous=True), replay_buffer_class=HerReplayBuffer, buffer_size=9)
     with pytest.raises(ValueError, match="HER"):
         her.learn(1, VerifierCallback(brightness_rewards(), TASK))
-
-
-@pytest.mark.parametrize(
-    "env, settings, message",
-    [
-        (FourSteps(lambda _: {"is_success": False}), {"successful_only": True}, "idle for 20"),
-        (FourSteps(), {}, "a slow success pays more"),
-        (FourSteps(reward=-1), {}, None),
-        (FourSteps(), {"shaping": "absorbing"}, None),
-    ],
-)
-def test_the_default_form_warns_once_of_its_faults_and_names_the_better(env, settings, message):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        agent_in(RecordFrames(env)).learn(100, VerifierCallback(brightness_rewards(**settings), TASK))
-    said = [str(each.message) for each in caught if each.category is VerifierWarning]
-    assert [message in each and "shaping='absorbing'" in each for each in said] == [True] * bool(message)
-
-
-@pytest.mark.parametrize("rise, success, gamed", [(0.3, 0, True), (0, 0, False), (0.3, 0.8, False), (0.3, 1e9, False)])
-def test_progress_that_climbs_without_success_is_reported(rise, success, gamed):
-    rng, watch = np.random.default_rng(0), EpisodeWatch()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for share in np.linspace(0.001, 1, 300):
-            watch.paid(0.3 + rise * share + rng.normal(0, 0.1), rng.random() < success * share)
-    assert [each.category for each in caught] == [RewardHackingWarning] * gamed
 
 
 @pytest.mark.parametrize("settings", [{"every": 3, "gamma": 0.9, "weight": 2}, {"shaping": "additive"}])

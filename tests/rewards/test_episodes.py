@@ -50,10 +50,10 @@ def test_no_failure_is_paid_more_than_a_success():
     "ending, expected",
     [
         ({"success": True}, [2, 2, 2 + 2]),
-        ({"success": True, "terminated": False}, [0, 0.4, 0.8]),
+        ({"success": True, "terminated": False}, [2, 2, 2]),
         ({"success": False}, [0, 0.4, 0.8]),
         ({"success": False, "terminated": True}, [0, 0.4, 0.8]),
-        ({"terminated": True}, [0, 0.4, 0.8 + 0.8]),
+        ({"terminated": True}, [0, 0.4, 0.8]),
     ],
 )
 def test_each_ending_by_hand(ending, expected):
