@@ -2,16 +2,18 @@
 
 import ast
 import csv
+import io
 import json
 import math
 import re
+import tokenize
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from .errors import needs_extra
 
@@ -46,7 +48,7 @@ class MissingColumnError(ValueError):
 
 
 def read_rows(path: Path, columns: Columns, required: Required) -> Iterator[Row]:
-    """Give each row that is not blank, with its values under the keys of `columns`.
+    """Yield each row that is not blank, with its values under the keys of `columns`.
 
     `columns` lists the names that a file may use for each key, in any letter case; `a.b` is the field `b` of the
     column `a`. The file must have one key from each entry of `required`.
@@ -73,7 +75,7 @@ def read_rows(path: Path, columns: Columns, required: Required) -> Iterator[Row]
 
 
 def pick_columns(record: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
-    """The record's values under our names; a blank one is `None`."""
+    """Return the record's values under our names; a blank one is `None`."""
     spellings: dict[str, list[str]] = {}
     for name in record:
         spellings.setdefault(_plain_name(name), []).append(name)
@@ -81,13 +83,15 @@ def pick_columns(record: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
     for key, names in columns.items():
         found: dict[str, Any] = {}
         for name in map(_plain_name, names):
-            found |= {spelling: record[spelling] for spelling in spellings.get(name, ())}
             outer, _, inner = name.partition(".")
-            if inner and name not in spellings:
-                found |= {f"{each}.{inner}": _field(record[each], inner) for each in spellings.get(outer, ())}
+            if name in spellings:
+                found |= {spelling: record[spelling] for spelling in spellings[name]}
+            elif inner and outer in spellings:
+                found |= {f"{spelling}.{inner}": _field(record[spelling], inner) for spelling in spellings[outer]}
         filled = [name for name, value in found.items() if not _is_blank(value)]
-        if other := next((name for name in filled if found[name] != found[filled[0]]), None):
-            raise ValueError(f"the columns {filled[0]!r} and {other!r} could both be {key}; rename or choose one")
+        for name in filled[1:]:
+            if found[name] != found[filled[0]]:
+                raise ValueError(f"the columns {filled[0]!r} and {name!r} could both be {key}; rename or choose one")
         if found:
             picked[key] = found[filled[0]] if filled else None
     return picked
@@ -108,22 +112,51 @@ def parse_json(text: str | bytes) -> Any:
     raise ValueError(_TOO_DEEP)
 
 
-def unpacked(cell: Any) -> Any:
-    """The list or object that a cell spells in JSON or, as pandas writes it, in Python. Otherwise the cell."""
+def parse_cell(cell: Any) -> Any:
+    """Return the list or object that a cell holds: as an array, as JSON, or as pandas prints it. Otherwise the cell.
+
+    >>> parse_cell("[{'tags': array(['a', 'b'], dtype=object)} {'tags': None}]")
+    [{'tags': ['a', 'b']}, {'tags': None}]
+    """
+    if hasattr(cell, "tolist"):
+        cell = cell.tolist()
     if not (isinstance(cell, str) and cell.lstrip().startswith(("[", "{"))):
         return cell
     with suppress(ValueError):
         return parse_json(cell)
-    # NumPy prints no comma between objects. Python would join its strings, so those are left as they are.
-    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError), warnings.catch_warnings():
-        warnings.simplefilter("error")
-        if not re.search(r"""['"]\s+['"]""", cell) or "{" in cell[:2]:
-            return parse_json(json.dumps(ast.literal_eval(cell.strip().replace("}\n {", "}, {"))))
+    not_python = ValueError, TypeError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError
+    with suppress(*not_python), warnings.catch_warnings():
+        warnings.simplefilter("error")  # Python only warns of a backslash that escapes nothing, as in LaTeX.
+        tree = ast.parse(_with_commas(cell.strip()), mode="eval")
+        return parse_json(json.dumps(ast.literal_eval(_NumpyUnwrapper().visit(tree))))
     return cell
 
 
+def _with_commas(printed: str) -> str:
+    """Put back the commas that NumPy leaves out between an array's strings, objects and truth values."""
+    pieces, after_a_value = [], False
+    for token in tokenize.generate_tokens(io.StringIO(printed).readline):
+        if not token.string.strip():
+            continue
+        is_whole_value = token.type == tokenize.STRING or token.string in ("True", "False", "None")
+        if after_a_value and (is_whole_value or token.string in ("{", "array")):
+            pieces.append(",")
+        pieces.append(token.string)
+        after_a_value = is_whole_value or token.string in ("}", ")")
+    return " ".join(pieces)
+
+
+class _NumpyUnwrapper(ast.NodeTransformer):
+    """Turns `array([1, 2], dtype=object)` and `np.int64(1)` into what they hold. Nothing is ever called."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if len(node.args) == 1 and re.fullmatch(r"array|np\.\w+", ast.unparse(node.func)):
+            return self.visit(node.args[0])
+        return node
+
+
 def _field(cell: Any, name: str) -> Any:
-    inner = unpacked(cell)
+    inner = parse_cell(cell)
     return pick_columns(inner, {name: (name,)}).get(name) if isinstance(inner, dict) else None
 
 
@@ -154,7 +187,7 @@ def _lines(file: TextIO) -> Iterator[str]:
 
 
 def _has_an_object_a_line(file: TextIO, suffix: str) -> bool:
-    """Tools write either layout under either ending."""
+    """Return whether the file is JSONL. Tools write either layout under either ending."""
     lines = (line.strip() for line in iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""))
     first, second, *_ = [*islice(filter(None, lines), 2), "", ""]
     file.seek(0)
@@ -194,34 +227,51 @@ def _row(place: str, record: Any) -> Row:
     return Row(place, record) if isinstance(record, dict) else Row(place, fault="not an object")
 
 
+class _Header(NamedTuple):
+    line: int
+    separator: str
+    names: list[str]
+
+
 def _csv_rows(file: TextIO, columns: Columns, required: Required) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    # The header is the first line that has our columns under some separator; a title may stand above it.
-    guesses = [
-        (index, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
-        for index, line in enumerate(islice(_lines(file), HEADER_WITHIN))
-        for separator in ",;\t|"
-    ]
-    if not guesses:
+    header = _find_header(file, columns, required)
+    if header is None:
         return
-    headers = [guess for guess in guesses if not _lacking(guess[2], columns, required)]
-    if not headers:
-        likeliest = max(guesses, key=lambda g: (len(pick_columns(dict.fromkeys(g[2]), columns)), -g[0], len(g[2])))
-        raise MissingColumnError(_lacking(likeliest[2], columns, required))
-    # A title such as "Responses" may name a column too.
-    index, separator, header = min(headers, key=lambda guess: sum(map(bool, guess[2])) < 2)
-    if repeated := pick_columns(dict.fromkeys(name for name in header if header.count(name) > 1), columns):
+    names = header.names
+    if repeated := pick_columns(dict.fromkeys(name for name in names if names.count(name) > 1), columns):
         raise ValueError(f"the column {next(iter(repeated))} appears twice")
-    reader = csv.reader(islice(_lines(file), index + 1, None), delimiter=separator, skipinitialspace=True, strict=True)
-    number = index + 1
+    body = islice(_lines(file), header.line, None)
+    reader = csv.reader(body, delimiter=header.separator, skipinitialspace=True, strict=True)
+    number = header.line
     try:
-        for number, cells in enumerate(reader, start=index + 2):
-            if any(cell.strip() for cell in cells[len(header) :]):
-                yield Row(f"row {number}", fault=f"{len(cells)} cells under {len(header)} columns; quote the text")
-            elif cells != header:
-                yield Row(f"row {number}", dict(zip(header, cells, strict=False)), separator=separator)
+        for number, cells in enumerate(reader, start=header.line + 1):
+            if any(cell.strip() for cell in cells[len(names) :]):
+                yield Row(f"row {number}", fault=f"{len(cells)} cells under {len(names)} columns; quote the text")
+            elif cells != names:
+                yield Row(f"row {number}", dict(zip(names, cells, strict=False)), separator=header.separator)
     except csv.Error as error:
         raise ValueError(f"row {number + 1} has a broken quote or is too long ({error})") from None
+
+
+def _find_header(file: TextIO, columns: Columns, required: Required) -> _Header | None:
+    """Return the first line that has our columns under some separator, since a title may stand above it."""
+    guesses = []
+    for number, line in enumerate(islice(_lines(file), HEADER_WITHIN), start=1):
+        for separator in ",;\t|":
+            names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            guesses.append(_Header(number, separator, names))
+    if not guesses:
+        return None
+    headers = [guess for guess in guesses if not _lacking(guess.names, columns, required)]
+    if headers:
+        # A title such as "Responses" may name a column too, so a line of several names comes first.
+        return next((header for header in headers if sum(map(bool, header.names)) > 1), headers[0])
+
+    def likeness(guess: _Header) -> tuple[int, int, int]:
+        return len(pick_columns(dict.fromkeys(guess.names), columns)), -guess.line, len(guess.names)
+
+    raise MissingColumnError(_lacking(max(guesses, key=likeness).names, columns, required))
 
 
 def _lacking(names: Iterable[str], columns: Columns, required: Required) -> str | None:

@@ -5,7 +5,7 @@ import unicodedata
 from decimal import Decimal
 from typing import Any
 
-from llmv_rl.tables import unpacked
+from llmv_rl.tables import parse_cell
 
 from .damage import check_backslashes
 from .final_answer import boxed_answer
@@ -40,7 +40,7 @@ def gold_of_solution(cell: Any) -> str:
 
 def _text(cell: Any, name: str) -> str:
     if isinstance(cell, str) and re.match(r"""\s*\[\s*['"]""", cell):
-        cell = unpacked(cell)
+        cell = parse_cell(cell)
     if isinstance(cell, list):
         if len({str(each).strip() for each in cell}) > 1:
             raise ValueError(f"{name} lists {len(cell)} values, which may be alternatives or parts; keep one")

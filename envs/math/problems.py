@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llmv_rl.errors import check_choice, needs_extra
-from llmv_rl.tables import SUFFIXES, Columns, MissingColumnError, Required, Row, pick_columns, read_rows, unpacked
+from llmv_rl.tables import SUFFIXES, Columns, MissingColumnError, Required, Row, parse_cell, pick_columns, read_rows
 
 from .damage import Spreadsheet, check_backslashes
 from .golds import gold_of, gold_of_solution
@@ -113,7 +113,7 @@ def _problem(row: Row, sheet: Spreadsheet) -> Problem:
 def _statement(value: Any) -> str:
     """Text, or what the user says in a chat prompt. The recipe has its own instruction, so a system's is left out."""
     if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*['"](?:role|content)['"]""", value):
-        value = unpacked(value)
+        value = parse_cell(value)
         if isinstance(value, str):
             raise ValueError("the prompt's messages are not JSON")
     if isinstance(value, list) and all(isinstance(message, dict) for message in value):

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..completions.transcripts import agent_run, as_chat, decoded_prompt, is_message, split_task
 from ..errors import check_choice
-from ..tables import Columns, Required, Row, pick_columns, unpacked
+from ..tables import Columns, Required, Row, parse_cell, pick_columns
 
 COLUMNS = {
     "task": ("task", "problem", "question", "prompt"),
@@ -163,7 +163,7 @@ def _several(place: str, values: Mapping[str, Any], plural: bool) -> list[Entry]
 
 def _listed(cell: Any) -> Any:
     """The list that a cell spells out, as in a CSV file; otherwise the cell."""
-    listed = unpacked(cell)
+    listed = parse_cell(cell)
     return listed if isinstance(listed, list) and listed else cell
 
 
@@ -204,7 +204,7 @@ def _transcript_entry(place: str, values: dict[str, Any], other: Mapping[str, An
 
 
 def _agent_entry(place: str, values: dict[str, Any], other: Mapping[str, Any]) -> Entry:
-    if not (trajectory := unpacked(other["trajectory"])):
+    if not (trajectory := parse_cell(other["trajectory"])):
         return Entry(place, remark="runs with no trajectory are left out")
     if isinstance(trajectory, list):
         instruction, [work] = split_task([as_chat(trajectory)])

@@ -15,7 +15,7 @@ from ..completions.transcripts import as_chat
 from ..criteria import Criteria
 from ..rubrics import USUAL_COLUMNS, evidence_of, rubric_of
 from ..stored_repr import stored_repr
-from ..tables import SUFFIXES, Columns, Required, Row, read_rows, unpacked
+from ..tables import SUFFIXES, Columns, Required, Row, parse_cell, read_rows
 from ..trajectory import Attempt, Step
 from .layouts import COLUMNS as COLUMNS
 from .layouts import CONTENTS, Entry, columns_to_read, entries_of
@@ -223,7 +223,7 @@ def _candidate(entry: Entry, folder: Path, label: bool | None) -> Candidate:
 
 def as_steps(value: Any) -> tuple[str, ...]:
     """A list of strings or chat messages, or such a list as JSON, which is how a CSV cell holds one."""
-    steps = unpacked(value)
+    steps = parse_cell(value)
     if not isinstance(steps, list) or not 0 < len(steps) <= MAX_STEPS:
         raise ValueError(f'steps must be a JSON list of 1 to {MAX_STEPS:,} steps, such as ["first", "second"]')
     return tuple(steps if all(isinstance(step, str) for step in steps) else chat.completion_steps(steps))

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import VerifierWarning, needs_extra
 from ..rubrics import USUAL_COLUMNS, evidence_of, rubric_of
-from ..tables import unpacked
+from ..tables import parse_cell
 from .columns import Batch, Signal, column
 
 
@@ -42,7 +42,7 @@ class Briefing:
 
 
 def _listed(tools: Any) -> str:
-    tools = unpacked(tools.tolist() if hasattr(tools, "tolist") else tools)
+    tools = parse_cell(tools.tolist() if hasattr(tools, "tolist") else tools)
     if not isinstance(tools, list | tuple):
         tools = [tools] if evidence_of(tools).strip() else []
     lines = [evidence_of(_schema(each) if callable(each) else each) for each in tools]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
-from ..tables import unpacked
+from ..tables import parse_cell
 
 Message = dict[str, Any]
 
@@ -17,7 +17,7 @@ _ASKERS = ("system", "developer", "user")
 def as_chat(value: Any) -> Any:
     """Text stays text. Messages may be spelt out in a cell, or be in ShareGPT's layout."""
     if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
-        listed = unpacked(value)  # A model's own answer may be JSON too, and stays text.
+        listed = parse_cell(value)  # A model's own answer may be JSON too, and stays text.
         if isinstance(listed, list) and (all(map(is_message, listed)) or re.match(r'\[\s*\{\s*"content"', value)):
             value = listed
     if isinstance(value, list) and all(isinstance(each, dict) and each.keys() >= {"from", "value"} for each in value):
