@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from stable_baselines3 import SAC, HerReplayBuffer
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from study import archive
+from study import archive_runs
 
 from llmv_envs import fetch
 from llmv_envs.simulated_verifier import Shows, SimulatedBackend
@@ -164,7 +164,7 @@ def main() -> None:
     with ProcessPoolExecutor(args.jobs) as pool:
         for run, _ in zip(runs, pool.map(train, runs.values()), strict=True):
             if args.results:
-                archive(args.output_dir / run, args.results / run)
+                archive_runs({run.name: args.output_dir / run}, args.results / f"{run.parent}.zip")
             print(f"{run}: finished", flush=True)
 
 

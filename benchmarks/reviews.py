@@ -1,4 +1,4 @@
-"""GRPO on hotel reviews, with simulated judges and a real one. See docs/grpo-studies.md. The same command resumes."""
+"""GRPO on hotel reviews, with simulated judges and a real one. See docs/evidence.md. The same command resumes."""
 
 import argparse
 import contextlib
@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest.mock import patch
 
-from study import archive
+from study import archive_runs
 
 from llmv_envs.reviews.flags import REAL_JUDGE, SPARSE, recipe_flags
 from llmv_envs.reviews.simulated_judge import CHANCE, PAPERS_ACCURACY, SimulatedJudge
@@ -54,8 +54,8 @@ JUDGES = {
     "trick-3": Arm(trick=3),
 }
 STUDIES = {
-    "grpo_control/6-lines": REWARDS | JUDGES,
-    **{f"grpo_control/{n}-lines": {name: replace(arm, lines=n) for name, arm in REWARDS.items()} for n in (4, 2)},
+    "grpo_control_6_lines": REWARDS | JUDGES,
+    **{f"grpo_control_{n}_lines": {name: replace(arm, lines=n) for name, arm in REWARDS.items()} for n in (4, 2)},
     "grpo_real_judge": {
         "sparse": REWARDS["sparse"],
         "real-judge": Arm(REAL_JUDGE, accuracy=None, seeds=8),
@@ -89,7 +89,7 @@ def main() -> None:
     parser.add_argument("--flags", default="", help="more of the recipe's, as in --flags=--learning-rate=0.01")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at once; by default one a core")
     parser.add_argument("--output-dir", type=Path, default=Path("runs"), help="gets a folder for each study")
-    parser.add_argument("--results", type=Path, help="gets a thinned copy of each study's folder")
+    parser.add_argument("--results", type=Path, help="gets an archive of each study")
     args = parser.parse_args()
     runs = {}
     for study in args.studies:
@@ -100,9 +100,11 @@ def main() -> None:
         started = {run: pool.submit(train, *how, args.output_dir / run) for run, how in runs.items()}
         for run, training in started.items():
             training.result()
-            if args.results:
-                archive(args.output_dir / run, args.results / run, READ_BY_THE_REPORT)
             print(f"{run}: finished", flush=True)
+    if args.results:
+        for study in args.studies:
+            folders = {run.name: args.output_dir / run for run in runs if run.parent.name == study}
+            archive_runs(folders, args.results / f"{study}.zip", READ_BY_THE_REPORT)
 
 
 if __name__ == "__main__":

@@ -3,20 +3,21 @@
 import argparse
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Collection
+import zipfile
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
+from itertools import compress, product
 from pathlib import Path
 from typing import Any
 
 import psutil
 import yaml
 
-from llmv_recipes.runs.sweep_grid import read_grid
+from llmv_recipes.runs.sweep_file import read_grid
+from llmv_rl.files import Row, replacing
 
 HERE = Path(__file__).parent
 STOPPED = 130
@@ -35,26 +36,37 @@ def sweep(file: Path, overrides: list[str], folder: Path) -> subprocess.Complete
     return subprocess.run(command, env=os.environ | ONE_THREAD, capture_output=True, text=True)
 
 
-def archive(run: Path, target: Path, kept: Collection[str] = KEPT_METRICS) -> None:
-    """Keeps what `llmv report` reads, and not where the run lay."""
-    target.mkdir(parents=True, exist_ok=True)
-    config = json.loads((run / "config.json").read_bytes())
-    config = {name: config[name] for name in config if name != "preset_values"}
-    config["settings"]["output_dir"] = None
-    (target / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    rows = map(json.loads, (run / "metrics.jsonl").read_bytes().splitlines())
-    thinned = ({name: _rounded(value) for name, value in row.items() if _is_kept(name, value, kept)} for row in rows)
-    lines = (json.dumps(row, separators=(",", ":")) + "\n" for row in thinned)
-    (target / "metrics.jsonl").write_text("".join(lines), encoding="utf-8")
-    shutil.copyfile(run / "summary.json", target / "summary.json")
+def archive_runs(runs: Mapping[str, Path], archive: Path, kept: Collection[str] = KEPT_METRICS) -> None:
+    """Add runs, by name, to a zip that `llmv report` reads. Only the `kept` metrics are stored, and no output path."""
+    files = {}
+    if archive.exists():
+        with zipfile.ZipFile(archive) as earlier:
+            files = {name: earlier.read(name) for name in earlier.namelist()}
+    for name, folder in runs.items():
+        config = json.loads((folder / "config.json").read_bytes())
+        config.pop("preset_values", None)
+        config["settings"]["output_dir"] = None
+        rows = map(json.loads, (folder / "metrics.jsonl").read_bytes().splitlines())
+        files[f"{name}/config.json"] = _json_line(config)
+        files[f"{name}/metrics.jsonl"] = b"".join(_json_line(_thinned(row, kept)) for row in rows)
+        files[f"{name}/summary.json"] = (folder / "summary.json").read_bytes()
+    with replacing(archive) as file, zipfile.ZipFile(file, "w") as written:
+        for name in sorted(files):
+            # A bare ZipInfo has a fixed date, so equal runs give equal bytes.
+            written.writestr(zipfile.ZipInfo(name), files[name], zipfile.ZIP_DEFLATED)
 
 
-def _is_kept(name: str, value: Any, kept: Collection[str]) -> bool:
-    return name in kept or (name == "verifier/cache_hits" and bool(value))  # the report warns of these
+def _thinned(row: Row, kept: Collection[str]) -> Row:
+    thinned = {}
+    for name, value in row.items():
+        is_cache_hit = name == "verifier/cache_hits" and value  # The report warns of these.
+        if name in kept or is_cache_hit:
+            thinned[name] = round(value, 4) if isinstance(value, float) else value
+    return thinned
 
 
-def _rounded(value: Any) -> Any:
-    return round(value, 4) if isinstance(value, float) else value
+def _json_line(row: Row) -> bytes:
+    return json.dumps(row, separators=(",", ":")).encode() + b"\n"
 
 
 def parse() -> argparse.Namespace:
@@ -65,7 +77,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--arms", nargs="+", help="only these")
     parser.add_argument("--seeds", type=int, nargs="+", help="in the place of the study's")
     parser.add_argument("--output-dir", type=Path, help="for the whole runs; default: runs/study-NAME")
-    parser.add_argument("--results", type=Path, help="for the thinned ones; default: results in --output-dir")
+    parser.add_argument("--results", type=Path, help="the archive that gets them, thinned; default: in --output-dir")
     args = parser.parse_args()
     known = {path.stem: path for path in (HERE / "studies").glob("*.yaml")}
     args.file = known.get(args.study, Path(args.study))
@@ -79,7 +91,7 @@ def parse() -> argparse.Namespace:
     if unknown := set(args.arms or ()) - set(arms):
         parser.error(f"no arm {unknown.pop()!r}; the arms are {', '.join(arms)}")
     args.output_dir = (args.output_dir or Path("runs") / f"study-{args.file.stem}").expanduser()
-    args.results = (args.results or args.output_dir / "results").expanduser()
+    args.results = (args.results or args.output_dir / "results.zip").expanduser()
     args.runs = []
     for seed, arm in product(dict.fromkeys(args.seeds or seeds), dict.fromkeys(args.arms or arms)):
         overrides = [f"{name}={value}" for name, value in {**arms[arm], "seed": seed}.items()]
@@ -96,14 +108,11 @@ def parse() -> argparse.Namespace:
 def main() -> int:
     args = parse()
 
-    def complete(name: str, overrides: list[str], folder: Path) -> Path | None:
+    def complete(name: str, overrides: list[str], folder: Path) -> bool:
         ended = sweep(args.file, overrides, folder.parent)
         outcomes = {0: "finished", STOPPED: "stopped"}
         print(f"{name}: {outcomes.get(ended.returncode, 'failed: ' + ended.stdout + ended.stderr)}", flush=True)
-        if ended.returncode:
-            return None
-        archive(folder, args.results / name)
-        return args.results / name
+        return ended.returncode == 0
 
     def stop(*_: Any) -> None:
         pool.shutdown(wait=False, cancel_futures=True)
@@ -113,12 +122,13 @@ def main() -> int:
 
     with ThreadPoolExecutor(args.jobs) as pool:
         signal.signal(signal.SIGTERM, stop)
-        archived = list(pool.map(lambda run: complete(*run), args.runs))
-    if not any(archived):
+        finished = list(pool.map(lambda run: complete(*run), args.runs))
+    if not any(finished):
         return 1
-    report = [*(str(each) for each in archived if each), "--targets", *map(str, args.targets)]
+    archive_runs({name: folder for name, _, folder in compress(args.runs, finished)}, args.results)
+    report = [str(args.results), "--targets", *map(str, args.targets)]
     status = subprocess.run([*LLMV, "report", *report, f"--plot={args.output_dir / 'curves.png'}"]).returncode
-    return status or int(None in archived)
+    return status or int(not all(finished))
 
 
 if __name__ == "__main__":

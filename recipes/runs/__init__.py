@@ -1,1 +1,1 @@
-"""Run folders, sweeps over them, and reports that compare them."""
+"""Run folders, and the commands around them: `llmv doctor`, `sweep`, `report` and `inspect`."""

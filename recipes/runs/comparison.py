@@ -1,121 +1,426 @@
-"""Run folders in, the sample efficiency of each arm out, as plain JSON."""
+"""Groups runs into arms, measures how fast each arm learns, and gives a verdict. The result is plain JSON."""
 
+import json
+import math
+import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from .arms import choose_baseline, evaluated_alike, group_into_arms, is_placebo, is_sparse, label_arms
-from .conclusion import conclude
-from .efficiency import Cost, cost_ratio, cost_to_reach, mean_cost, mean_over_seeds
-from .robust import areas, improvement, interquartile_mean
-from .runs import Run, read_runs
+from .curves import Run, number, read_runs
+from .statistics import (
+    Array,
+    Cost,
+    Estimate,
+    Improvement,
+    MeanCost,
+    cost_to_reach,
+    improvement,
+    interquartile_mean,
+    mean_cost,
+    mean_over_seeds,
+    speed_up,
+)
 
 FORMAT_VERSION = 1
 PAPER_TARGETS = (0.2, 0.4, 0.6)
-AXES = ("samples", "seconds")
-MODELS = ("policy", "model", "verifier")
+MODEL_ROLES = ("policy", "model", "verifier")
+VERIFIER_WEIGHTS = ("beta", "weight")
+PLACEBO_VERIFIERS = ("elapsed-time", "constant")
+# DSRL evaluates and ends when an episode ends, so equal schedules differ by up to these factors.
+SAME_SPACING = 1.25
 SAME_LENGTH = 1.05
+MANY_SEEDS = 1000
+
+Axis = Literal["samples", "seconds"]
+AXES: tuple[Axis, ...] = ("samples", "seconds")
+
+
+class Point(Estimate):
+    at: float
+
+
+class TargetFigures(TypedDict):
+    target: float
+    reached: int
+    seeds_not_reached: list[int]
+    samples: MeanCost | None
+    samples_ratio: Estimate | None
+    seconds: MeanCost | None
+    seconds_ratio: Estimate | None
+
+
+class ArmFigures(TypedDict):
+    label: str
+    placebo: bool
+    seeds: int
+    runs: list[dict[str, Any]]
+    final: Estimate | None
+    final_iqm: Estimate | None
+    verifier_time_share: float | None
+    targets: list[TargetFigures]
+    curves: dict[Axis, list[Point]]
+    iqm_curves: dict[Axis, list[Point]]
+    area: Estimate | None
+    improvement: Improvement | None
+
+
+class Report(TypedDict):
+    """What `llmv report --json` prints. The baseline is the first of `arms`."""
+
+    format_version: int
+    metric: str
+    unit: str
+    models: dict[str, list[str]]
+    baseline: str
+    arms: dict[str, ArmFigures]
+    area_up_to: float
+    stop_at: float | None
+    verdict: str
+    notes: list[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Arm:
+    """Runs that differ only in their seed. `key` spells the settings in which the arms differ."""
+
+    key: str
+    label: str
+    runs: list[Run]
+
+    @property
+    def is_placebo(self) -> bool:
+        """Whether it uses one of the recipes' controls, or somebody labelled it a placebo."""
+        settings = self.runs[0].settings
+        if settings.get("placebo") is True or settings.get("verifier") in PLACEBO_VERIFIERS:
+            return True
+        return self.label != self.key and "placebo" in self.label.lower()
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """A run's values along one axis. It is known up to `end`, which is infinite if it is held at its last value."""
+
+    spent: Array
+    values: Array
+    end: float
+    finished: bool
 
 
 def compare_runs(
-    folders: Iterable[Path],
+    paths: Iterable[Path],
     targets: Sequence[float] = PAPER_TARGETS,
     metric: str | None = None,
     baseline: str | None = None,
     ignored: Collection[str] = (),
     names: Mapping[str, str] | None = None,
-) -> dict[str, Any]:
+) -> Report:
+    """Compare the runs in these folders and archives. The other arguments are those of `llmv report`."""
     notes: list[str] = []
-    arms = evaluated_alike(group_into_arms(read_runs(folders, metric, notes), ignored, notes), notes)
-    labels = label_arms(arms, names or {})
-    baseline = choose_baseline(arms, labels, baseline, notes)
-    arms = {baseline: arms[baseline]} | arms
-    runs = [run for arm in arms.values() for run in arm]
-    ends = [run.samples[-1] for run in runs if run.finished]
-    if ends and max(ends) > min(ends) * SAME_LENGTH:
-        notes.append(
-            f"runs end after {min(ends):,.0f} to {max(ends):,.0f} {runs[0].unit}, so final values do not compare"
-        )
+    arms = _group_into_arms(read_runs(paths, metric, notes), ignored, notes)
+    arms = _evaluated_alike(arms, notes)
+    arms = _labelled(arms, names or {})
+    control = _find_arm(arms, baseline) if baseline is not None else _sparse_arm(arms, notes)
+    arms = [control, *(arm for arm in arms if arm is not control)]
+    runs = [run for arm in arms for run in arm.runs]
+
+    stop_at = _stop_at(runs)
+    end = _common_end([_curve(run, "samples", stop_at) for run in runs], among_unfinished=min)
+    _note_lengths(runs, stop_at, notes)
+    areas = {arm: _areas(arm, stop_at, end) for arm in arms}
     is_rate = all(run.values.min() >= 0 and run.values.max() <= 1 for run in runs)
-    end = float(min(ends or [run.samples[-1] for run in runs]))
-    under = {name: areas(arm, end) for name, arm in arms.items()}
-    figures = {
-        name: {
-            "label": labels[name],
-            "placebo": is_placebo(name, labels[name], arm[0]),
-            **_arm(arm, None if name == baseline else arms[baseline], targets, is_rate),
-            "area": interquartile_mean(under[name]),
-            "improvement": None if name == baseline else improvement(under[name], under[baseline]),
+    mean = partial(mean_over_seeds, is_rate=is_rate)
+
+    figures: dict[str, ArmFigures] = {}
+    for arm in arms:
+        finals = [run.values[-1] for run in arm.runs if run.finished and stop_at is None]
+        baseline_runs = [] if arm is control else control.runs
+        figures[arm.key] = {
+            "label": arm.label,
+            "placebo": arm.is_placebo,
+            "seeds": len(arm.runs),
+            "runs": [{"folder": str(run.folder), "seed": run.seed, "finished": run.finished} for run in arm.runs],
+            "final": mean(finals),
+            "final_iqm": interquartile_mean(finals),
+            "verifier_time_share": _verifier_time_share(arm.runs),
+            "targets": [_target_figures(target, arm.runs, baseline_runs) for target in sorted(set(targets))],
+            "curves": {axis: _average_curve(arm, axis, stop_at, mean) for axis in AXES},
+            "iqm_curves": {axis: _average_curve(arm, axis, stop_at, interquartile_mean) for axis in AXES},
+            "area": interquartile_mean(areas[arm]),
+            "improvement": None if arm is control else improvement(areas[arm], areas[control]),
         }
-        for name, arm in arms.items()
-    }
     return {
         "format_version": FORMAT_VERSION,
         "metric": runs[0].metric,
         "unit": runs[0].unit,
         "models": _models(runs),
-        "baseline": baseline,
+        "baseline": control.key,
         "arms": figures,
         "area_up_to": end,
-        "verdict": conclude(figures, under, baseline),
+        "stop_at": stop_at,
+        "verdict": _verdict(areas, control),
         "notes": notes,
     }
 
 
+# Arms
+
+
+def _group_into_arms(runs: Sequence[Run], ignored: Collection[str], notes: list[str]) -> list[Arm]:
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    for name in ignored:
+        if name not in names:
+            raise ValueError(f"no run has a setting {name!r} to ignore")
+    left_out = {*ignored, *(name for run in runs for name in run.incidental)}
+    differing = [name for name in names if name not in left_out and len({_spelt(run, name) for run in runs}) > 1]
+
+    by_key: dict[str, dict[int, list[Run]]] = {}
+    for run in runs:
+        key = " ".join(f"{name}={_spelt(run, name)}" for name in differing) or "all"
+        by_key.setdefault(key, {}).setdefault(run.seed, []).append(run)
+    return [Arm(key, key, [_furthest(seeds[seed], notes) for seed in sorted(seeds)]) for key, seeds in by_key.items()]
+
+
+def _spelt(run: Run, setting: str) -> str:
+    value = run.settings.get(setting, "(unset)")
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)  # A preset's 0 and a flag's 0.0 are one value.
+    if isinstance(value, str) and " " not in value:
+        return value
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _furthest(repeats: Sequence[Run], notes: list[str]) -> Run:
+    """Keep one run of a seed. Repeats are not independent, and counting them would narrow the intervals."""
+    best = max(repeats, key=lambda run: (run.samples[-1], run.finished))
+    notes += [f"{run.folder} is left out: it repeats the seed of {best.folder}" for run in repeats if run is not best]
+    return best
+
+
+def _evaluated_alike(arms: Sequence[Arm], notes: list[str]) -> list[Arm]:
+    """Thin every run to the rarest evaluations: a noisy curve that is read more often reaches a target sooner."""
+    spacings = {run: np.median(np.diff(run.samples)) for arm in arms for run in arm.runs if len(run.samples) > 1}
+    if not spacings:
+        return list(arms)
+    rarest = max(spacings, key=lambda run: spacings[run])
+    spacing = spacings[rarest]
+    denser = {run for run in spacings if spacings[run] * SAME_SPACING < spacing}
+    if denser:
+        notes.append(
+            f"the evaluation steps differ: {rarest.folder} has one in {spacing:,.0f} {rarest.unit}, so "
+            f"{len(denser)} other runs are thinned to match"
+        )
+
+    def thinned(run: Run) -> Run:
+        marks = [*np.arange(0, run.samples[-1], spacing), run.samples[-1]]
+        return run.only(np.unique([np.abs(run.samples - mark).argmin() for mark in marks]))
+
+    return [replace(arm, runs=[thinned(run) if run in denser else run for run in arm.runs]) for arm in arms]
+
+
+def _labelled(arms: Sequence[Arm], names: Mapping[str, str]) -> list[Arm]:
+    """Label each arm by `names`, which maps a label to one of its runs, or else by folders such as `sparse-seed3`."""
+    stems = [{_folder_stem(run) for run in arm.runs} for arm in arms]
+    arms_with = Counter(stem for own in stems for stem in own)
+    labelled = []
+    for arm, (stem, *others) in zip(arms, stems, strict=True):
+        is_its_own = stem and not others and arms_with[stem] == 1
+        labelled.append(replace(arm, label=stem) if is_its_own else arm)
+
+    given = {_find_arm(labelled, wanted): label for label, wanted in names.items()}
+    labelled = [replace(arm, label=given.get(arm, arm.label)) for arm in labelled]
+    labels = sorted(arm.label for arm in labelled)
+    if len(set(labels)) < len(labels):
+        raise ValueError(f"two arms have one name: {labels}")
+    return labelled
+
+
+def _folder_stem(run: Run) -> str:
+    found = re.fullmatch(r"(.+)[-_]seed\d+", run.folder.name)
+    return found[1] if found else ""
+
+
+def _find_arm(arms: Sequence[Arm], wanted: str) -> Arm:
+    for arm in arms:
+        if wanted in (arm.key, arm.label) or Path(wanted).resolve() in (run.folder.resolve() for run in arm.runs):
+            return arm
+    raise ValueError(f"{wanted!r} is no arm, nor a run of one; the arms are {[arm.label for arm in arms]}")
+
+
+def _sparse_arm(arms: Sequence[Arm], notes: list[str]) -> Arm:
+    sparse = [arm for arm in arms if _is_sparse(arm.runs[0])]
+    sparse = [arm for arm in sparse if arm.label.lower() == "sparse"] or sparse
+    if len(sparse) != 1 and len(arms) > 1:
+        notes.append(f"{len(sparse)} arms have no verifier, so the baseline is a guess; choose it with --baseline")
+    return (sparse or arms)[0]
+
+
+def _is_sparse(run: Run) -> bool:
+    return any(run.settings.get(weight) == 0 for weight in VERIFIER_WEIGHTS)
+
+
 def _models(runs: Sequence[Run]) -> dict[str, list[str]]:
-    users = {"verifier": [run for run in runs if not is_sparse(run)]}  # A sparse run never loads the one it stores.
-    named = {
-        role: {str(run.settings[role]) for run in users.get(role, runs) if role in run.settings} for role in MODELS
-    }
-    return {role: sorted(names) for role, names in named.items() if names}
+    models = {}
+    for role in MODEL_ROLES:
+        # A sparse run never loads the verifier that its settings name.
+        users = [run for run in runs if role in run.settings and not (role == "verifier" and _is_sparse(run))]
+        if users:
+            models[role] = sorted({str(run.settings[role]) for run in users})
+    return models
 
 
-def _arm(
-    runs: Sequence[Run], baseline: Sequence[Run] | None, targets: Sequence[float], is_rate: bool
-) -> dict[str, Any]:
-    clocks = [run.seconds[-1] for run in runs if run.seconds is not None]
-    timed = len(clocks) == len(runs) and any(clocks)
-    return {
-        "seeds": len(runs),
-        "runs": [{"folder": str(run.folder), "seed": run.seed, "finished": run.finished} for run in runs],
-        "final": mean_over_seeds([run.values[-1] for run in runs if run.finished], is_rate),
-        "final_iqm": interquartile_mean([run.values[-1] for run in runs if run.finished]),
-        "verifier_time_share": float(sum(run.verifier_seconds for run in runs) / sum(clocks)) if timed else None,
-        "targets": [_target(target, runs, baseline) for target in sorted(set(targets))],
-        "curves": {axis: _curve(runs, axis, lambda seeds: mean_over_seeds(seeds, is_rate)) for axis in AXES},
-        "iqm_curves": {axis: _curve(runs, axis, interquartile_mean) for axis in AXES},
-    }
+# Curves and areas
 
 
-def _target(target: float, runs: Sequence[Run], baseline: Sequence[Run] | None) -> dict[str, Any]:
+def _stop_at(runs: Sequence[Run]) -> float | None:
+    """Return the lowest `--stop-at` that ended one of these runs, if any did."""
+    goals = []
+    for run in runs:
+        goal = number(run.settings.get("stop_at"))
+        if goal is not None and run.finished and run.metric == "eval/accuracy" and run.values[-1] >= goal:
+            goals.append(goal)
+    return min(goals, default=None)
+
+
+def _curve(run: Run, axis: Axis, stop_at: float | None) -> Curve:
+    """Return a run's curve, held at `stop_at` from its first crossing on.
+
+    Runs that stop there end sooner the better they are, and overshoot by chance. Held, they compare with slower runs.
+    """
+    spent = getattr(run, axis)
+    if stop_at is None or run.values.max() < stop_at:
+        return Curve(spent, run.values, spent[-1], run.finished)
+    crossing = cost_to_reach(stop_at, spent, run.values).spent
+    before = spent < crossing
+    return Curve(np.append(spent[before], crossing), np.append(run.values[before], stop_at), math.inf, finished=True)
+
+
+def _common_end(curves: Sequence[Curve], among_unfinished: Callable[[list[float]], float]) -> float:
+    """Return how far the curves compare: to the end of the shortest finished one, or to the last that is held."""
+    finished = [curve for curve in curves if curve.finished]
+    if not finished:
+        return float(among_unfinished([curve.end for curve in curves]))
+    last_point = max(curve.spent[-1] for curve in curves)
+    return float(min(last_point, *(curve.end for curve in finished)))
+
+
+def _note_lengths(runs: Sequence[Run], stop_at: float | None, notes: list[str]) -> None:
+    ends = [run.samples[-1] for run in runs if run.finished]
+    if stop_at is None and ends and max(ends) > min(ends) * SAME_LENGTH:
+        unit = runs[0].unit
+        notes.append(f"runs end after {min(ends):,.0f} to {max(ends):,.0f} {unit}, so final values do not compare")
+
+
+def _areas(arm: Arm, stop_at: float | None, end: float) -> Array:
+    """Return each run's mean value up to `end`: the area under its curve over the width. Shorter runs have none."""
+    areas = []
+    for run in arm.runs:
+        curve = _curve(run, "samples", stop_at)
+        if curve.spent[0] < end <= curve.end:
+            spent = np.append(curve.spent[curve.spent < end], end)
+            values = np.interp(spent, curve.spent, curve.values)
+            areas.append(np.average((values[1:] + values[:-1]) / 2, weights=np.diff(spent)))
+    return np.array(areas)
+
+
+def _average_curve(
+    arm: Arm, axis: Axis, stop_at: float | None, average: Callable[[list[float]], Estimate | None]
+) -> list[Point]:
+    """Average the seeds that came so far, at each of the longest one's evaluations."""
+    if any(getattr(run, axis) is None for run in arm.runs):
+        return []
+    curves = [_curve(run, axis, stop_at) for run in arm.runs]
+    longest = max(curves, key=lambda curve: curve.spent[-1]).spent
+    end = _common_end(curves, among_unfinished=max)
+    points: list[Point] = []
+    for at in [*longest[longest < end], end]:
+        values = [np.interp(at, curve.spent, curve.values) for curve in curves if curve.spent[0] <= at <= curve.end]
+        if estimate := average(values):
+            points.append({"at": float(at), **estimate})
+    return points
+
+
+# Costs
+
+
+def _verifier_time_share(runs: Sequence[Run]) -> float | None:
+    totals = [run.seconds[-1] for run in runs if run.seconds is not None]
+    if len(totals) < len(runs) or not any(totals):
+        return None
+    return float(sum(run.verifier_seconds for run in runs) / sum(totals))
+
+
+def _target_figures(target: float, runs: Sequence[Run], baseline: Sequence[Run]) -> TargetFigures:
+    def cost_and_speed_up(axis: Axis) -> tuple[MeanCost | None, Estimate | None]:
+        costs, baseline_costs = _costs(target, runs, axis), _costs(target, baseline, axis)
+        if not costs:
+            return None, None
+        return mean_cost(costs), speed_up(baseline_costs, costs) if baseline_costs else None
+
     missed = [run.seed for run in runs if run.values.max() < target]
-    figures = {"target": target, "reached": len(runs) - len(missed), "seeds_not_reached": missed}
-    for axis in AXES:
-        ours, theirs = _costs(target, runs, axis), _costs(target, baseline or (), axis)
-        figures[axis] = mean_cost(ours) if ours else None
-        figures[f"{axis}_ratio"] = cost_ratio(theirs, ours) if ours and theirs else None
-    return figures
+    samples, samples_ratio = cost_and_speed_up("samples")
+    seconds, seconds_ratio = cost_and_speed_up("seconds")
+    return {
+        "target": target,
+        "reached": len(runs) - len(missed),
+        "seeds_not_reached": missed,
+        "samples": samples,
+        "samples_ratio": samples_ratio,
+        "seconds": seconds,
+        "seconds_ratio": seconds_ratio,
+    }
 
 
-def _costs(target: float, runs: Sequence[Run], axis: str) -> list[Cost]:
-    """One for every seed, or none at all."""
+def _costs(target: float, runs: Sequence[Run], axis: Axis) -> list[Cost]:
+    """Return a cost for every seed, or none at all."""
     if any(getattr(run, axis) is None for run in runs):
         return []
     return [cost_to_reach(target, getattr(run, axis), run.values) for run in runs]
 
 
-def _curve(runs: Sequence[Run], axis: str, middle: Callable[[list[Any]], Any]) -> list[dict[str, Any]]:
-    """The `middle` of the seeds that came so far, up to where the first finished run ends."""
-    spent = [getattr(run, axis) for run in runs]
-    if any(each is None for each in spent):
-        return []
-    longest = max(spent, key=lambda each: each[-1])
-    end = min((each[-1] for each, run in zip(spent, runs, strict=True) if run.finished), default=longest[-1])
-    curve = []
-    for at in [*longest[longest < end], end]:
-        there = [np.interp(at, x, run.values) for x, run in zip(spent, runs, strict=True) if x[0] <= at <= x[-1]]
-        if mean := middle(there):
-            curve.append({"at": float(at), **mean})
-    return curve
+# The verdict
+
+
+def _verdict(areas: Mapping[Arm, Array], baseline: Arm) -> str:
+    """Set the arm with the most area against the baseline and against each placebo."""
+    middles = {arm: middle["value"] for arm in areas if (middle := interquartile_mean(areas[arm]))}
+    others = [arm for arm in middles if arm is not baseline]
+    if baseline not in middles or not others:
+        return "There is none, because that needs the learning curves of a baseline and of another arm."
+    candidates = [arm for arm in others if not arm.is_placebo] or others
+    best = max(candidates, key=lambda arm: middles[arm])
+    placebos = [arm for arm in others if arm.is_placebo and arm is not best]
+
+    subject = f"{best.label}, the best of {len(candidates)} arms," if len(candidates) > 1 else best.label
+    sentence = f"{subject} {_standing(best, baseline, placebos, areas)}."
+    too_short = sum(len(arm.runs) - len(areas[arm]) for arm in (best, baseline, *placebos))
+    if too_short:
+        sentence += f" That leaves out the runs that stopped early ({too_short}), which may be the worst."
+    return sentence
+
+
+def _standing(best: Arm, baseline: Arm, placebos: Sequence[Arm], areas: Mapping[Arm, Array]) -> str:
+    faster = f"learns faster than {baseline.label}"
+    for control in (baseline, *placebos):
+        chance = improvement(areas[best], areas[control])
+        assert chance is not None
+        if not chance["decided"]:
+            opening = "" if control is baseline else f"{faster}, but "
+            return f"{opening}cannot yet be told from {control.label}; {seeds_needed(chance)}"
+        if chance["value"] < 0.5:
+            opening = "learns" if control is baseline else f"{faster}, but"
+            return f"{opening} more slowly than {control.label}"
+    return f"{faster} and than every placebo" if placebos else f"{faster}, but no placebo shows why"
+
+
+def seeds_needed(chance: Improvement) -> str:
+    """Say how many more seeds should settle an undecided comparison."""
+    more = chance["more_seeds"]
+    if more is None or more > MANY_SEEDS:
+        return "so far they are too close to say how many seeds would tell"
+    return f"about {more} more {'seed' if more == 1 else 'seeds'} of each should tell"

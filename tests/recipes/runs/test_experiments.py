@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from llmv_recipes import dsrl_libero, grpo_math
-from llmv_recipes.runs.sweep_grid import read_grid
+from llmv_recipes.runs.sweep_file import read_grid
 from llmv_rl.cli import main
 from support.launch import metrics
 from support.tiny_models import saved, tiny_text_model

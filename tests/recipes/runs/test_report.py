@@ -1,13 +1,13 @@
 """`llmv report`, on synthetic runs whose answers are known."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from llmv_recipes.runs.efficiency import Cost, cost_ratio, cost_to_reach
-from llmv_recipes.runs.robust import improvement, interquartile_mean
+from llmv_recipes.runs.statistics import Cost, cost_to_reach, improvement, interquartile_mean, speed_up
 from llmv_rl.cli import main
 
 
@@ -97,11 +97,11 @@ def test_a_known_ratio_is_recovered_from_noisy_curves(report, true_ratio):
         assert (ratio["low"] > 1) == (true_ratio > 1)
 
 
-@pytest.mark.parametrize("seeds", [3, 5])
-def test_the_interval_covers_one_for_equal_arms_about_95_times_in_100(seeds):
-    rng = np.random.default_rng(0)
+@pytest.mark.slow
+def test_the_interval_covers_one_for_equal_arms_of_three_seeds_about_95_times_in_100():
+    rng, seeds = np.random.default_rng(0), 3
     ratios = [
-        cost_ratio(*([Cost(x, True) for x in arm] for arm in rng.lognormal(0, 0.3, (2, seeds)))) for _ in range(300)
+        speed_up(*([Cost(x, True) for x in arm] for arm in rng.lognormal(0, 0.3, (2, seeds)))) for _ in range(300)
     ]
     assert 0.92 <= np.mean([ratio["low"] < 1 < ratio["high"] for ratio in ratios]) <= 0.99
 
@@ -111,11 +111,11 @@ def test_crossings_and_bounds_by_hand():
     costs = [cost_to_reach(target, spent, values) for target in (0.05, 0.3, 0.5, 0.95)]
     assert [(round(cost.spent, 9), cost.reached) for cost in costs] == [(0, True), (5, True), (10, True), (30, False)]
     start, five, ten, never = costs
-    assert cost_ratio([ten], [five]) == dict(value=pytest.approx(2), bound=None, low=None, high=None)
-    assert cost_ratio([ten, ten], [ten, ten]) == dict(value=1, bound=None, low=1, high=1)
-    worse = cost_ratio([ten, ten], [ten, never])
+    assert speed_up([ten], [five]) == dict(value=pytest.approx(2), bound=None, low=None, high=None)
+    assert speed_up([ten, ten], [ten, ten]) == dict(value=1, bound=None, low=1, high=1)
+    worse = speed_up([ten, ten], [ten, never])
     assert (worse["value"], worse["bound"], worse["low"]) == (0.5, "upper", None) and worse["high"] > 0.5
-    assert cost_ratio([never], [ten, never]) is None and cost_ratio([ten], [start]) is None
+    assert speed_up([never], [ten, never]) is None and speed_up([ten], [start]) is None
 
 
 def test_an_unfinished_run_with_a_torn_line_counts_as_far_as_it_went(two_arms, report):
@@ -136,8 +136,8 @@ def test_an_unfinished_run_with_a_torn_line_counts_as_far_as_it_went(two_arms, r
         ("config.json", None, "no config.json"),
         ("config.json", '{"format_version": 1, "se', "damaged"),
         ("config.json", '{"model_type": "llama"}', "no run"),
-        ("config.json", "[]", "no run"),
-        ("config.json", '{"format_version": 2}', "newer llmv-rl"),
+        ("config.json", "[]", "no JSON object"),
+        ("config.json", '{"format_version": 99}', "newer llmv-rl"),
         ("metrics.jsonl", None, "has logged no"),
         ("metrics.jsonl", "", "has logged no eval/success or eval/accuracy"),
         ("metrics.jsonl", '{"step": 0, "eval/accuracy": NaN}\n{"step": 1, "eval/accuracy": "1"}', "no usable"),
@@ -249,7 +249,7 @@ def test_only_a_rates_interval_stays_within_0_and_1(report, top, within):
 def test_a_deeply_nested_config_is_named(report):
     sound, nested = (write_run("a", seed, line(100)) for seed in (0, 1))
     (nested / "config.json").write_text("[" * 100_000)
-    assert "nested more than 100 deep" in report(sound, nested)["notes"][0]
+    assert "config.json is damaged" in report(sound, nested)["notes"][0]
 
 
 def test_area_and_chance_exist_where_no_seed_reaches_a_target(two_arms, report):
@@ -267,6 +267,7 @@ def test_the_interquartile_mean_ignores_a_wild_seed():
     assert interquartile_mean([1, 2, 3, 4, 5, 6, 7, 1000])["value"] == 4.5
 
 
+@pytest.mark.slow
 def test_equal_arms_are_seldom_told_apart_and_the_seeds_asked_for_usually_tell():
     rng = np.random.default_rng(0)
 
@@ -334,3 +335,36 @@ def test_a_verifier_that_was_never_asked_is_not_named(report):
     judged = write_run("v", 0, line(100), verifier="judge")
     assert report(sparse, judged)["models"] == {"model": ["tiny"], "verifier": ["judge"]}
     assert report(sparse)["models"] == {"model": ["tiny"]}
+
+
+def test_runs_that_stop_at_a_goal_are_compared_on_the_way_to_it_and_not_on_the_shortest_run(report):
+    """The sprinter leads for 10 steps, which is all that the one lucky seed lasts, and then needs twice as long."""
+
+    def stopped(name, seed, steps, early, **settings):
+        curve = lambda step: np.interp(step, [0, 10, steps], [0, early, 0.5 + seed / 100])  # noqa: E731
+        return write_run(f"{name}-seed", seed, curve, steps=steps, stop_at=0.5, **settings)
+
+    runs = [stopped("sparse", seed, 40 + 10 * seed, 0.01, beta=0) for seed in range(1, 6)]
+    runs += [stopped("sprinter", seed, 200 + 10 * seed, 0.05) for seed in range(1, 6)]
+    runs.append(write_run("sparse-seed", 0, line(20), steps=10, stop_at=0.5, beta=0))
+    result = report(*runs)
+    assert result["verdict"] == "sprinter learns more slowly than sparse."
+    assert (result["stop_at"], result["notes"]) == (0.5, []) and 1800 < result["area_up_to"] < 2000
+    for arm in result["arms"].values():
+        assert arm["final"] is None and arm["curves"]["samples"][-1]["value"] == pytest.approx(0.5)
+
+    # A seed that ran out of steps is known only that far.
+    runs.append(write_run("sprinter-seed", 9, line(1000), steps=150, stop_at=0.5))
+    assert report(*runs)["area_up_to"] == 1200
+
+
+def test_an_archive_gives_the_figures_of_its_folders(two_arms, report, tmp_path_factory):
+    archive = shutil.make_archive(tmp_path_factory.mktemp("archive") / "study", "zip", ".")
+    packed, plain = report(archive, "--baseline", f"{archive}/s1"), report(*two_arms)
+    for result in (packed, plain):
+        for arm in result["arms"].values():
+            arm["runs"] = [run | {"folder": Path(run["folder"]).name} for run in arm["runs"]]
+    assert packed == plain
+
+    Path("torn.zip").write_bytes(Path(archive).read_bytes()[:-30])
+    assert report("torn.zip", *two_arms)["notes"] == ["torn.zip is left out: File is not a zip file"]

@@ -14,7 +14,7 @@ import yaml
 from llmv_recipes.common.settings import parse_settings
 from llmv_recipes.dsrl.settings import Settings
 from llmv_recipes.grpo import settings as grpo_settings
-from llmv_recipes.runs.sweep_grid import read_grid
+from llmv_recipes.runs.sweep_file import read_grid
 from llmv_rl.cli import main
 
 ROOT = Path(__file__).parents[3]
@@ -161,7 +161,7 @@ def test_a_sweep_killed_midway_finishes_without_redoing_finished_runs(how, monke
         ("{value: false}", "{values: abc}", "needs either"),
         ("{value: false}", "{value: [1]}", "numbers, booleans, text or null"),
         ("{value: false}", "{value: false, probabilities: [1]}", "'probabilities', which llmv sweep would ignore"),
-        ("{value: false}", "[" * 5000, "nested too deeply"),
+        ("{value: false}", "[" * 600, "nested too deeply"),
         ("method:", "run_cap: 2\nmethod:", "'run_cap', which llmv sweep would ignore"),
         ("method:", "arms: {sparse: {beta: 0}}\nmethod:", "benchmarks/study.py"),
         ("{value: false}", f"{{values: {list(range(2501))}}}", "over the limit"),
