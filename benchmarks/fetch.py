@@ -5,7 +5,7 @@ import copy
 import os
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -109,7 +109,7 @@ def evaluate(agent: SAC) -> float:
 
 def train(settings: Settings) -> None:
     torch.set_num_threads(1)
-    with RunFolder("fetch", settings) as run:
+    with RunFolder(Path(str(settings.output_dir)), "fetch", asdict(settings)) as run:
         if run.summary():
             return
         run.start()

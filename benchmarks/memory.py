@@ -22,11 +22,11 @@ from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface
 from trl.trainer.utils import add_fused_lm_head
 
-from llmv_recipes.common.settings import parse_settings
 from llmv_recipes.grpo.memory import scoring_bytes, training_bytes
 from llmv_recipes.grpo.policy import with_adapter
 from llmv_recipes.grpo.settings import GrpoSettings
 from llmv_recipes.runs.machine import GIB
+from llmv_recipes.runs.settings import parse_settings
 from llmv_rl.backends.local import tree
 from llmv_rl.backends.local.decoder import Decoder, Memory
 from llmv_rl.backends.local.kernels.triton import TritonKernels
@@ -117,7 +117,7 @@ def _unlaunched_kernels() -> Iterator[None]:
 
 
 def main(argv: Sequence[str]) -> None:
-    settings, config = parse_settings(GrpoSettings, "grpo_math", ["--preset=gpu", *argv]), qwen_config("8b")
+    settings, config = parse_settings(GrpoSettings, ["--preset=gpu", *argv]), qwen_config("8b")
     sizes = {
         "weights": sum(each.nbytes for each in random_model(config, "meta", torch.bfloat16).parameters()),
         "training": measure_training(config, settings),

@@ -75,7 +75,7 @@ def train(arm: Arm, seed: int, folder: Path) -> None:
             backend = ScriptedBackend(SimulatedJudge(arm.lines, arm.accuracy, arm.trick))
 
             def load(settings: GrpoSettings) -> Verifier:
-                return Verifier(backend, settings.criteria, **settings.asking(seed))
+                return Verifier(backend, **settings.verifier.verifier_arguments())
 
             stack.enter_context(patch.multiple(grpo_math, load_verifier=load, require=lambda _: None))
         grpo_math.main(arm.command(seed, folder))

@@ -19,21 +19,20 @@ with needs_extra("libero"):
     from llmv_envs.libero import FlowPolicy, LiberoEnv
     from llmv_envs.libero.pi_zero import PiZeroPolicy
     from llmv_envs.libero.stand_in import Cloning, load_stand_in
-    from llmv_recipes.common.interrupts import EXIT_STATUS, StopRequest
-    from llmv_recipes.common.run_folder import RunFolder, open_run
-    from llmv_recipes.common.settings import fail, one_line_errors, say, take_flag
-    from llmv_recipes.common.tracking import open_log
-    from llmv_recipes.common.verifier import TokenBudget
     from llmv_recipes.dsrl.checks import checks
     from llmv_recipes.dsrl.reevaluation import evaluate, settings_to_evaluate
     from llmv_recipes.dsrl.rewards import build_rewards
-    from llmv_recipes.dsrl.settings import MAY_CHANGE, STAND_IN, Settings
+    from llmv_recipes.dsrl.settings import STAND_IN, Settings
     from llmv_recipes.dsrl.simulator import open_simulator
     from llmv_recipes.dsrl.stalls import GaveUp
     from llmv_recipes.dsrl.summary import summarise
     from llmv_recipes.dsrl.trainer import Stopped, Trainer
     from llmv_recipes.runs.checks import require
+    from llmv_recipes.runs.console import EXIT_STATUS, StopRequest, fail, one_line_errors, say
+    from llmv_recipes.runs.folder import RunFolder
     from llmv_recipes.runs.machine import avoid_cudnn_attention
+    from llmv_recipes.runs.settings import Values, open_run, read_flags
+    from llmv_recipes.runs.tracking import TokenBudget, open_log
 
 
 def build_task(settings: Settings) -> LiberoEnv:
@@ -54,17 +53,17 @@ def build_policy(settings: Settings, libero: LiberoEnv) -> FlowPolicy:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    trained, flags = take_flag("--evaluate", argv)
-    if trained is not None:
-        return evaluate_again(Path(trained).expanduser(), flags)
-    settings, run = open_run(Settings, "dsrl_libero", argv, MAY_CHANGE, incidental=["eval_every"])
+    flags = read_flags(Settings, argv)
+    if flags["evaluate"]:
+        return evaluate_again(flags["evaluate"].expanduser(), flags)
+    settings, run = open_run(Settings, flags)
     with run:
         return train(settings, run)
 
 
-def evaluate_again(run: Path, flags: Sequence[str]) -> int:
+def evaluate_again(run: Path, flags: Values) -> int:
     with one_line_errors():
-        settings = settings_to_evaluate(run, "dsrl_libero", flags)
+        settings = settings_to_evaluate(run, flags)
         require(checks(settings, run))
         avoid_cudnn_attention()
         with contextlib.closing(build_task(settings)) as libero:
@@ -81,7 +80,7 @@ def train(settings: Settings, run: RunFolder) -> int:
         try:
             rewards = build_rewards(settings, libero)
         except VerifierError as error:
-            fail(f"{settings.verifier} cannot score a frame: {error}")
+            fail(f"{settings.verifier.model} cannot score a frame: {error}")
         policy = build_policy(settings, libero)
         trainer = Trainer(settings, run, libero, policy, rewards, should_stop=lambda: stop.requested or budget.is_spent)
         run.start(trainer.position.step)

@@ -4,18 +4,12 @@ import sys
 import time
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from llmv_rl import VerifierError
 from llmv_rl.errors import needs_extra
 
 with needs_extra("grpo"):
-    from llmv_recipes.common.interrupts import EXIT_STATUS, StopRequest
-    from llmv_recipes.common.run_folder import RunFolder, open_run
-    from llmv_recipes.common.settings import fail, one_line_errors, say, take_flag
-    from llmv_recipes.common.tracking import open_log
-    from llmv_recipes.common.verifier import TokenBudget
     from llmv_recipes.grpo.checks import checks
     from llmv_recipes.grpo.data import load_data
     from llmv_recipes.grpo.evaluation import Evaluator
@@ -24,18 +18,22 @@ with needs_extra("grpo"):
     from llmv_recipes.grpo.reevaluation import evaluate_again
     from llmv_recipes.grpo.rewards import build_rewards, load_verifier, restore_hacking_watch
     from llmv_recipes.grpo.rollouts import RolloutWriter
-    from llmv_recipes.grpo.settings import MAY_CHANGE, GrpoSettings
+    from llmv_recipes.grpo.settings import GrpoSettings
     from llmv_recipes.grpo.trainer import build_trainer, verifier_among
     from llmv_recipes.runs.checks import require
+    from llmv_recipes.runs.console import EXIT_STATUS, StopRequest, fail, one_line_errors, say
+    from llmv_recipes.runs.folder import RunFolder
     from llmv_recipes.runs.machine import avoid_cudnn_attention
+    from llmv_recipes.runs.settings import open_run, read_flags
+    from llmv_recipes.runs.tracking import TokenBudget, open_log
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    trained, flags = take_flag("--evaluate", argv)
-    if trained is not None:
+    flags = read_flags(GrpoSettings, argv)
+    if flags["evaluate"]:
         avoid_cudnn_attention()
-        return evaluate_again(Path(trained).expanduser(), flags)
-    settings, run = open_run(GrpoSettings, "grpo_math", argv, MAY_CHANGE)
+        return evaluate_again(flags["evaluate"].expanduser(), flags)
+    settings, run = open_run(GrpoSettings, flags)
     with run:
         train(settings, run)
 

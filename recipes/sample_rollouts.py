@@ -14,25 +14,32 @@ with needs_extra("grpo"):
     from tqdm.auto import tqdm
     from transformers import AutoModelForCausalLM, TrainerState, set_seed
 
-    from llmv_recipes.common.settings import one_line_errors, parse_settings, say
     from llmv_recipes.grpo.data import load_data
     from llmv_recipes.grpo.policy import load_tokenizer, stop_token_ids, unpadded, use_the_cores
     from llmv_recipes.grpo.precision import resolve_dtype
     from llmv_recipes.grpo.rewards import correctness_of, graded_outside_training
     from llmv_recipes.grpo.rollouts import labelled_rows
     from llmv_recipes.grpo.settings import GrpoSettings
+    from llmv_recipes.runs.console import one_line_errors, say
+    from llmv_recipes.runs.settings import new_settings, read_flags
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.prog, parser.usage = "llmv rollouts", "%(prog)s OUTPUT [--preset PRESET] [FLAGS]"
+    parser.description = "Sample completions from the GRPO recipe's policy and label them, for an audit."
+    parser.add_argument("output", type=Path, nargs="?", help="the JSONL file to write")
+    parser.add_argument("--tasks", type=int, default=30, help="stop when this many have right and wrong answers (30)")
+    parser.add_argument("--max-problems", type=int, default=500, help="or after this many problems (500)")
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(prog="llmv rollouts", allow_abbrev=False, epilog="GRPO's flags apply too.")
-    parser.add_argument("output", type=Path, help="the JSONL file to write")
-    parser.add_argument("--tasks", type=int, default=30, help="stop when this many have right and wrong answers (30)")
-    parser.add_argument("--max-problems", type=int, default=500, help="or after this many problems (500)")
-    args, others = parser.parse_known_args(argv)
-    settings = parse_settings(GrpoSettings, "grpo_math", others)
+    flags = read_flags(GrpoSettings, argv, add_flags)
+    args, settings = argparse.Namespace(**flags), new_settings(GrpoSettings, flags)
     with one_line_errors():
         check_count("--tasks", args.tasks)
         check_count("--max-problems", args.max_problems)
+        if args.output is None:
+            raise ValueError("name the JSONL file to write")
         if args.output.suffix.lower() != ".jsonl" or args.output.exists():
             raise ValueError(f"{args.output} must be a new file whose name ends in .jsonl")
         if not (correct := correctness_of(settings)) or settings.tools or settings.environment:

@@ -4,22 +4,19 @@ import argparse
 import shlex
 from typing import Any
 
-from . import flags
+from ..flags import to_options
+from ..verifier import VerifierConfig
 
-# The recipes' name for each of our flags that says where the verifier runs.
-_WHERE = {
-    "url": "verifier_url",
-    "options": "backend_options",
-    **{name: name for name in ("max_prompt_tokens", "analyst", "analyst_url", "analyst_options")},
-}
+# The flags that say where the verifier runs.
+_WHERE = ("verifier_url", "backend_options", "max_prompt_tokens", "analyst", "analyst_url", "analyst_options")
 
 
-def as_python(report: dict[str, Any], args: argparse.Namespace) -> str:
-    constructor, backend = flags.choice_of(args).call()
+def as_python(report: dict[str, Any], args: argparse.Namespace, config: VerifierConfig) -> str:
+    constructor, backend = config.constructor, config.backend_arguments()
     settings = backend | report["verifier"]
     first = settings.pop("base_url" if constructor == "from_server" else "model")
     arguments = ", ".join(f"{name}={value!r}" for name, value in settings.items())
-    if args.analyst:
+    if config.analyst:
         arguments += ", analyst=..."
     reference = ", reference_column='answer'" if report["use_reference"] else ""
     if args.criteria_column:
@@ -32,18 +29,18 @@ def as_python(report: dict[str, Any], args: argparse.Namespace) -> str:
     return f"verifier = Verifier.{constructor}({first!r}, {arguments})\nreward = {reward}"
 
 
-def as_flags(report: dict[str, Any], args: argparse.Namespace) -> str:
+def as_flags(report: dict[str, Any], args: argparse.Namespace, config: VerifierConfig) -> str:
     """Defaults are spelt out too, since a preset has others."""
     setting = report["verifier"]
-    values = {"verifier": args.model, "verifier_engine": None if args.engine == "auto" else args.engine}
-    values |= {theirs: getattr(args, ours) for ours, theirs in _WHERE.items()}
+    values = {"verifier": config.model, "verifier_engine": None if config.engine == "auto" else config.engine}
+    values |= {name: to_options(config)[name] for name in _WHERE}
     values |= {"style": setting.get("style", "paper"), "scale": setting["scale"], "criteria": setting["criteria"]}
-    values |= {"repeats": args.repeats, "reasoning_tokens": args.reasoning_tokens}
-    values["analysis"] = args.analysis if args.reasoning_tokens else None
+    values |= {"repeats": config.repeats, "reasoning_tokens": config.reasoning_tokens}
+    values["analysis"] = config.analysis if config.reasoning_tokens else None
     if report["videos"]:
         values["frames"] = args.frames
     else:
-        values |= {"mode": report["mode"], "use_reference": str(report["use_reference"]).lower(), "view": args.view}
-        values["min_mass"] = args.min_mass
+        values |= {"mode": report["mode"], "use_reference": str(report["use_reference"]).lower(), "view": config.view}
+        values["min_mass"] = config.min_mass
     given = [(f"--{name.replace('_', '-')}", str(value)) for name, value in values.items() if value is not None]
     return shlex.join(word for pair in given for word in pair)

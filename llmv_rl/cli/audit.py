@@ -16,17 +16,16 @@ from ..analysis.tasks import Task
 from ..analysis.verdict import merit
 from ..criteria import Criteria, load_criteria
 from ..errors import VerifierError
-from ..verifier import Verifier
+from ..verifier import Verifier, VerifierConfig
 from . import flags
 from .advice import as_flags, as_python
-
-_IN_THIS_PROCESS = ("from_pretrained", "from_vllm")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Several values of --style, --scale, --criteria or --mode are compared, in every combination."
     flags.add_file_flags(parser)
-    flags.add_verifier_flags(parser, nargs="+", action="extend")
+    flags.add_verifier_flags(parser, several=["criteria", "style", "scale"])
+    parser.set_defaults(criteria=None, style=None, scale=None)
     parser.add_argument("--mode", choices=MODES, nargs="+", action="extend", help="default: outcome")
     parser.add_argument("--probe-tasks", type=flags.at_least(0), default=20, help="tasks to try tricks on (20)")
     parser.add_argument("--worst", type=flags.at_least(0), default=3, help="misrankings to quote (3)")
@@ -40,26 +39,28 @@ def run(args: argparse.Namespace) -> int:
     check_tasks(tasks, args.use_reference)
     names = args.criteria or [flags.criteria_for(tasks)]
     criteria = {name: load_criteria(name) for name in names}
-    styles = dict.fromkeys(args.style or ["paper"])
-    ways = [
-        (name, flags.settings_of(args, scale, style))
+    styles = dict.fromkeys(args.style or [VerifierConfig.style])
+    configs = [
+        flags.config_of(args, criteria=name, style=style, scale=scale)
         for name, style, scale in product(criteria, styles, dict.fromkeys(args.scale or [None]))
     ]
+    ways = [(each.criteria, {"style": each.style} | flags.settings_of(each)) for each in configs]
+    config = configs[0]
     modes = list(dict.fromkeys(args.mode or ["outcome"]))
     options = {name: getattr(args, name) for name in ("use_reference", "probe_tasks", "frames", "worst")}
     if args.dry_run:
-        _dry_run(args, tasks, criteria, list(product(ways, modes)), options)
+        _dry_run(args, config, tasks, criteria, list(product(ways, modes)), options)
         return 0
     if args.plot:
         check_plot_path(args.plot)
-    loaded = flags.choice_of(args).load(criteria[names[0]], **ways[0][1], **flags.helpers_of(args))
-    verifiers = [loaded.asking(criteria[name], **asking, **flags.helpers_of(args)) for name, asking in ways]
-    journal = _journal_path(args)
+    loaded = config.load()
+    verifiers = [loaded.asking(**each.verifier_arguments()) for each in configs]
+    journal = _journal_path(args, config)
     if journal.exists():
         print(f"Going on from the scores in {journal}; delete it if the model has changed.", file=sys.stderr)
     reports, unreadable = [], []
     for ((name, asking), verifier), mode in product(zip(ways, verifiers, strict=True), modes):
-        setting = {"model": args.model, "criteria": name, **asking}
+        setting = {"model": config.model, "criteria": name, **asking}
         try:
             report = audit(verifier, tasks, mode=mode, journal=journal, progress_bar=True, **options)
         except VerifierError as error:
@@ -77,8 +78,8 @@ def run(args: argparse.Namespace) -> int:
     best = reports[0]
     advice = {
         "style": best["verifier"].get("style", "paper"),
-        "code": as_python(best, args),
-        "flags": as_flags(best, args),
+        "code": as_python(best, args, config),
+        "flags": as_flags(best, args, config),
     }
     if args.json:
         print(json.dumps(best | advice | {"others": reports[1:], "unreadable": unreadable}))
@@ -93,15 +94,16 @@ def run(args: argparse.Namespace) -> int:
 
 def _dry_run(
     args: argparse.Namespace,
+    config: VerifierConfig,
     tasks: list[Task],
     criteria: dict[str, Criteria],
     settings: list[tuple[tuple[str, dict[str, Any]], str]],
     options: dict[str, Any],
 ) -> None:
-    count, counted_by = token_counter(args.model, may_download=flags.choice_of(args).call()[0] in _IN_THIS_PROCESS)
+    count, counted_by = token_counter(config.model, may_download=config.runs_in_process)
     costs = []
     for (name, asking), mode in settings:
-        meter = Meter(count, args.max_prompt_tokens)
+        meter = Meter(count, config.max_prompt_tokens)
         audit(Verifier(meter, criteria[name], **asking), tasks, mode=mode, **options)
         setting = {"criteria": name, "style": asking.get("style", "paper"), "scale": asking["scale"], "mode": mode}
         costs.append({**setting, **meter.totals, "first_prompt": meter.first})
@@ -110,9 +112,9 @@ def _dry_run(
     print(json.dumps(report) if args.json else render_costs(report))
 
 
-def _journal_path(args: argparse.Namespace) -> Path:
+def _journal_path(args: argparse.Namespace, config: VerifierConfig) -> Path:
     identity = (
-        flags.model_of(args),
+        flags.model_of(config),
         str(args.file.resolve()),
         args.criteria,
         args.scale,

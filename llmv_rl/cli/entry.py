@@ -1,13 +1,12 @@
 """The `llmv` command. It imports only the subcommand that is chosen."""
 
-import argparse
 import subprocess
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
 
 from ..errors import VerifierError, needs_extra
+from ..flags import Parser
 
 # Each command's module, and its line in `llmv --help`.
 COMMANDS = {
@@ -25,11 +24,6 @@ COMMANDS = {
 PROGRAMS = ("rollouts", "doctor")
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ValueError(f"{message} (see {self.prog} --help)")
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Exits with 0; 1 if an audited verifier should not be used or a sweep's run fails; 2 on error; 130 on Ctrl-C."""
     argv = sys.argv[1:] if argv is None else argv
@@ -43,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(argv: Sequence[str]) -> int:
-    parser = _Parser(prog="llmv", description="Try a verifier before training on it, and see whether it helped.")
+    parser = Parser(prog="llmv", description="Try a verifier before training on it, and see whether it helped.")
     subcommands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
     for name, (_, summary) in COMMANDS.items():
         subcommands.add_parser(name, help=summary)
@@ -54,6 +48,6 @@ def _dispatch(argv: Sequence[str]) -> int:
         return subprocess.run([sys.executable, "-m", module_name, *flags]).returncode
     with needs_extra("cli"):
         command = import_module(module_name)
-    parser = _Parser(prog=f"llmv {name}", description=command.__doc__)
+    parser = Parser(prog=f"llmv {name}", description=command.__doc__)
     command.add_flags(parser)
     return command.run(parser.parse_args(flags))

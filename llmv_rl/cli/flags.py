@@ -1,16 +1,13 @@
 """The flags that the subcommands share."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from ..analysis.tasks import COLUMNS, Task, read_tasks
-from ..criteria import CriteriaSource
-from ..options import described
-from ..verifier import FLAGS, STYLES, Choice, Verifier
-
-_RENAMED = {"url": "base_url", "options": "backend_options", "cache": "score_cache"}
+from ..flags import add_options, from_options
+from ..verifier import STYLES, VerifierConfig
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
@@ -22,21 +19,14 @@ def at_least(minimum: int) -> Callable[[str], int]:
     return whole_number
 
 
-def add_verifier_flags(parser: argparse.ArgumentParser, **several: Any) -> None:
-    group = parser.add_argument_group("the verifier; a server's key goes in LLMV_API_KEY")
-    group.add_argument("--criteria", help="built-in or a Markdown file; default: math, or robot for videos", **several)
-    group.add_argument("--frames", type=at_least(2), default=10, help="evenly spaced frames of a video (10)")
-    for name, each in FLAGS.items():
-        if name not in ("max_frames", "seed"):
-            group.add_argument(
-                "--" + _RENAMED.get(name, name).replace("_", "-"),
-                dest=name,
-                required=name == "model",
-                type=at_least(each.minimum or 0) if each.parse is int else each.parse,
-                choices=each.choices,
-                help=each.help + (f" ({each.default})" if each.default else ""),
-                **(several if several and name in ("scale", "style") else {"default": each.default}),
-            )
+def add_verifier_flags(parser: argparse.ArgumentParser, several: Collection[str] = ()) -> None:
+    parser.add_argument("--frames", type=at_least(2), default=10, help="evenly spaced frames of a video (10)")
+    add_options(parser, VerifierConfig, several=several, omit=["max_frames", "seed"])
+
+
+def config_of(args: argparse.Namespace, **changes: Any) -> VerifierConfig:
+    max_frames = max(args.frames, VerifierConfig.max_frames)
+    return from_options(VerifierConfig, vars(args) | {"max_frames": max_frames, "seed": 0} | changes)
 
 
 def add_file_flags(parser: argparse.ArgumentParser) -> None:
@@ -68,31 +58,20 @@ def criteria_for(tasks: list[Task]) -> str:
     return default_criteria(any(task.has_videos for task in tasks))
 
 
-def settings_of(args: argparse.Namespace, scale: str | None, style: str) -> dict[str, Any]:
+def settings_of(config: VerifierConfig) -> dict[str, Any]:
     """Stored keys cover these, so a setting that came after the first release appears only when it is used."""
-    settings = {"scale": scale or STYLES[style].scale, "repeats": args.repeats, "min_mass": args.min_mass}
+    scale = config.scale or STYLES[config.style].scale
+    settings = {"scale": scale, "repeats": config.repeats, "min_mass": config.min_mass}
     optional = {
-        "max_frames": args.frames > 32 and args.frames,
-        "reasoning_tokens": args.reasoning_tokens,
-        "analysis": args.analysis != "separate" and args.analysis,
-        "style": style != "paper" and style,
-        "view": args.view,
+        "max_frames": config.max_frames > 32 and config.max_frames,
+        "reasoning_tokens": config.reasoning_tokens,
+        "analysis": config.analysis != "separate" and config.analysis,
+        "style": config.style != "paper" and config.style,
+        "view": config.view,
     }
     return settings | {name: value for name, value in optional.items() if value}
 
 
-def choice_of(args: argparse.Namespace) -> Choice:
-    return Choice(**{name: getattr(args, name) for name in described(Choice)})
-
-
-def model_of(args: argparse.Namespace) -> tuple[Any, ...]:
+def model_of(config: VerifierConfig) -> tuple[Any, ...]:
     """The flags that say who gives the scores, for telling whether earlier ones can be kept."""
-    return args.model, args.dtype, args.url, args.engine, args.max_prompt_tokens, args.analyst
-
-
-def helpers_of(args: argparse.Namespace) -> dict[str, Any]:
-    return {"analyst": choice_of(args).load_analyst(), "cache": args.cache}
-
-
-def load_verifier(args: argparse.Namespace, criteria: CriteriaSource, scale: str | None, style: str) -> Verifier:
-    return choice_of(args).load(criteria, **settings_of(args, scale, style), **helpers_of(args))
+    return config.model, config.dtype, config.url, config.engine, config.max_prompt_tokens, config.analyst

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     steps: dict[int, Any] = sample_video(args.file, args.frames) if is_video else dict(enumerate(_steps(args.file)))
     if args.plot:
         check_plot_path(args.plot)
-    verifier = flags.load_verifier(args, args.criteria or flags.default_criteria(is_video), args.scale, args.style)
+    verifier = flags.config_of(args).load()
     progress = verifier.progress(args.task, list(steps.values()), args.reference).tolist()
     unit = "frame" if is_video else "step"
     if args.json:

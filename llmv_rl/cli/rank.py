@@ -31,15 +31,16 @@ def run(args: argparse.Namespace) -> int:
     tasks = flags.tasks_of(args, labelled=False)
     if args.use_reference:
         require_references(tasks)
-    criteria = load_criteria(args.criteria or flags.criteria_for(tasks))
+    config = flags.config_of(args, criteria=vars(args).get("criteria") or flags.criteria_for(tasks))
+    criteria = load_criteria(config.criteria)
     rules = TournamentRules(args.schedule, args.pivots, "wins", args.seed, seat_by_content=False, budget=args.budget)
-    asking = flags.settings_of(args, args.scale, args.style)
-    settings = (flags.model_of(args), criteria, asking, args.frames, args.use_reference)
+    asking = flags.settings_of(config)
+    settings = (flags.model_of(config), criteria, asking, args.frames, args.use_reference)
     given = {name: value for name, value in asdict(rules).items() if value is not None}  # Stored keys have no budget.
     keys = [_key(task, (settings, given)) for task in tasks]
     output = JsonlLog(args.output, opening='{"format_version": ') if args.output else None
     done = _already_ranked(output, keys) if output else 0
-    verifier = flags.load_verifier(args, criteria, args.scale, args.style)
+    verifier = config.load()
     for task, key in tqdm(list(zip(tasks, keys, strict=True))[done:], "ranking", len(tasks), initial=done):
         group = task.attempts(args.frames, args.use_reference, verifier.view is not None)
         [result] = verifier.rank_groups([group], rules)

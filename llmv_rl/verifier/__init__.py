@@ -1,24 +1,22 @@
 """Questions become scores. Other layers use only what is named here."""
 
-from .choice import FLAGS, Choice
+from .config import TournamentConfig, VerifierConfig
 from .explanation import Explanation
 from .reader import Scores
 from .schedules import TournamentRules
-from .settings import VerifierSettings
 from .styles import STYLES
 from .tournament import SCHEDULES, Ranking
 from .verifier import Tracker, Verifier
 
 __all__ = [
-    "FLAGS",
     "SCHEDULES",
     "STYLES",
-    "Choice",
     "Explanation",
     "Ranking",
     "Scores",
+    "TournamentConfig",
     "TournamentRules",
     "Tracker",
     "Verifier",
-    "VerifierSettings",
+    "VerifierConfig",
 ]

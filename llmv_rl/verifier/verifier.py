@@ -1,19 +1,19 @@
 """The verifier: expected scores over criteria and repeats, from any backend."""
 
+import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Literal, Never, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..backends.base import Analyst, Backend, ChecksFrames, ChecksScale, Connects, Identified, KeepsStems
 from ..criteria import Criteria, CriteriaSource, load_criteria
-from ..errors import check_choice, needs_extra
-from ..options import settled
+from ..errors import UnknownSetting, check_choice, check_count, needs_extra
 from ..rubrics import evidence_of, rubric_of
-from ..scale import resolve_scale
+from ..scale import Scale, resolve_scale
 from ..trajectory import Attempt, Trajectory, as_step
 from ..usage import Usage
 from .analyses import Reasoner
@@ -23,10 +23,11 @@ from .matches import Matches, TournamentResult, run_tournaments
 from .prompts import PromptWriter, Question
 from .reader import Reader, Scores
 from .schedules import TournamentRules
-from .settings import ANALYSES, VerifierSettings, divided
 from .styles import STYLES
 from .tournament import Comparison, Pair, Ranking
 from .views import VIEWS
+
+ANALYSES = ("separate", "shared")
 
 
 class Given(TypedDict, total=False):
@@ -65,38 +66,56 @@ class Verifier:
     """
 
     def __init__(
-        self, backend: Backend, criteria: CriteriaSource | None = None, **settings: Unpack[VerifierSettings]
+        self,
+        backend: Backend,
+        criteria: CriteriaSource | None = None,
+        *,
+        style: str = "plain",
+        scale: str | Scale | None = None,
+        view: str | None = None,
+        repeats: int = 1,
+        reasoning_tokens: int = 0,
+        analysis: str = "separate",
+        min_mass: float = 1e-3,
+        max_frames: int = 32,
+        analyst: Analyst | None = None,
+        seed: int = 0,
+        cache: str | os.PathLike[str] | None = None,
+        **unknown: Never,
     ) -> None:
+        _check_names(unknown)
         if not isinstance(backend, Backend):
             raise ValueError(f"{backend!r} is no Backend; to load a model by name, use Verifier.from_pretrained")
-        given: VerifierSettings = settled(VerifierSettings, settings)
-        analyst, length, min_mass = given["analyst"], given["reasoning_tokens"], given["min_mass"]
-        if analyst is not None and not length:
-            raise ValueError("an analyst needs reasoning_tokens, the longest analysis that it may write")
+        check_choice("style", style, STYLES)
+        if view is not None:
+            check_choice("view", view, VIEWS)
+        check_choice("analysis", analysis, ANALYSES)
+        check_count("repeats", repeats)
+        check_count("reasoning_tokens", reasoning_tokens, minimum=0)
+        check_count("max_frames", max_frames, minimum=2)
+        check_count("seed", seed, minimum=0)
         if not (isinstance(min_mass, int | float) and 0 <= min_mass <= 1):
             raise ValueError(f"min_mass must be from 0 to 1, not {min_mass!r}")
-        check_choice("analysis", given["analysis"], ANALYSES)
-        shared = given["analysis"] == "shared"
-        if shared and not length:
+        if analyst is not None and not reasoning_tokens:
+            raise ValueError("an analyst needs reasoning_tokens, the longest analysis that it may write")
+        shared = analysis == "shared"
+        if shared and not reasoning_tokens:
             raise ValueError("a shared analysis needs reasoning_tokens, the longest that it may be")
-        check_choice("style", given["style"], STYLES)
-        self.style, usual = given["style"], STYLES[given["style"]]
-        if given["view"] is not None:
-            check_choice("view", given["view"], VIEWS)
-        self.view = given["view"] or usual.view
+        self.style, usual = style, STYLES[style]
+        self.view = view or usual.view
         self.criteria = None if criteria is None else load_criteria(criteria)
-        self.scale = resolve_scale(usual.scale if given["scale"] is None else given["scale"])
-        self.backend, self.repeats = backend, given["repeats"]
-        reasoner = _reasoner(analyst or backend, length, given["seed"]) if length else None
+        self.scale = resolve_scale(usual.scale if scale is None else scale)
+        self.backend, self.repeats = backend, repeats
+        reasoner = _reasoner(analyst or backend, reasoning_tokens, seed) if reasoning_tokens else None
         writer = PromptWriter(
-            self.criteria, self.scale, given["max_frames"], reasoner is not None, self.style, self.view, shared
+            self.criteria, self.scale, max_frames, reasoner is not None, self.style, self.view, shared
         )
-        if given["cache"] is None:
+        if cache is None:
             self.reader = Reader(writer, min_mass, self.repeats, reasoner)
             self._check_scale()
         else:
             identity, _ = _identity(backend), _identity(analyst or backend)
-            scores = ScoreCache(given["cache"])
+            scores = ScoreCache(cache)
             self.reader = Reader(writer, min_mass, self.repeats, reasoner, scores, identity)
             # A model that has passed before need not load, or be paid, until a prompt is new.
             if not scores.get([passed := cache_key(["passed", identity, self.scale.tokens])]):
@@ -115,7 +134,7 @@ class Verifier:
         dtype: Any = None,
         batch_tokens: int | None = None,
         max_prompt_tokens: int | None = None,
-        **settings: Unpack[VerifierSettings],
+        **settings: Any,
     ) -> "Verifier":
         """Load a text or vision model in this process, by Hub id or from a folder.
 
@@ -137,7 +156,7 @@ class Verifier:
         *,
         batch_tokens: int | None = None,
         max_prompt_tokens: int | None = None,
-        **settings: Unpack[VerifierSettings],
+        **settings: Any,
     ) -> "Verifier":
         """Score with a model that is already loaded, and its tokenizer or, for frames, its processor.
 
@@ -163,7 +182,7 @@ class Verifier:
         """
         from ..backends.served.server import ServerBackend
 
-        own, others = divided(settings)
+        own, others = _split_settings(settings, ServerBackend)
         return cls(ServerBackend(base_url, model, **others), criteria, **own)
 
     @classmethod
@@ -174,7 +193,7 @@ class Verifier:
         """
         with needs_extra("vllm"):
             from ..backends.vllm_engine import VllmBackend
-        own, others = divided(settings)
+        own, others = _split_settings(settings)
         source = os.fspath(model) if isinstance(model, os.PathLike) else model
         return cls(VllmBackend(source, **others), criteria, **own)
 
@@ -188,7 +207,7 @@ class Verifier:
         """
         from ..backends.served.gemini import GeminiBackend
 
-        own, others = divided(settings)
+        own, others = _split_settings(settings, GeminiBackend)
         return cls(GeminiBackend(model, **others), criteria, **own)
 
     def score(
@@ -321,7 +340,7 @@ class Verifier:
         later += ("shared",) * writer.shares_analysis
         return self.repeats, sampling, writer, [writer.write(question, 0) for question in asked], *later
 
-    def asking(self, criteria: CriteriaSource | None, **settings: Unpack[VerifierSettings]) -> "Verifier":
+    def asking(self, criteria: CriteriaSource | None, **settings: Any) -> "Verifier":
         """Another verifier on the same model, which is not loaded again."""
         return Verifier(self.backend, criteria, **settings)
 
@@ -349,6 +368,27 @@ class Tracker:
         self._attempt = attempt
         self.usage += scores.usage
         return float(scores.values[0])
+
+
+def _split_settings(settings: dict[str, Any], backend: type | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The verifier's own arguments, and the others. Those must be the `backend`'s, where one is given."""
+    if backend:
+        _check_names(settings, backend)
+    own = {name: value for name, value in settings.items() if name in _keyword_arguments(Verifier)}
+    return own, {name: value for name, value in settings.items() if name not in own}
+
+
+def _check_names(names: Collection[str], *backends: type) -> None:
+    """Refuse a misspelt argument, and list the right ones."""
+    known = [name for kind in (Verifier, *backends) for name in _keyword_arguments(kind)]
+    for name in names:
+        if name not in known:
+            raise UnknownSetting(f"there is no setting {name!r} here; there are {', '.join(known)}")
+
+
+def _keyword_arguments(kind: type) -> list[str]:
+    parameters = inspect.signature(kind).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.default is not parameter.empty]
 
 
 def _reasoner(analyst: object, reasoning_tokens: int, seed: int) -> Reasoner:

@@ -33,8 +33,8 @@ def checks(settings: Settings, folder: Path) -> Checks:
     if run.policy:
         found |= {"lerobot": _check_lerobot, "pi-zero": run.policy.check, "tokenizer": run.check_tokenizer}
         found["textures"] = run.check_textures
-    if run.choice:
-        found |= verifier_checks(settings, run.choice, run.verifier, settings.criteria, frames=True)
+    if run.verifier_config:
+        found |= verifier_checks(run.verifier_config, run.verifier, frames=True)
     return found | {"memory": run.check_memory, "disk": run.check_disk, "kernels": run.check_kernels}
 
 
@@ -42,9 +42,9 @@ class _Run:
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.settings, self.folder = settings, folder
         self.policy = None if settings.policy == STAND_IN else Model(settings.policy)
-        self.choice = settings.choice(settings.verifier) if settings.weight and settings.has_model else None
-        self.verifier = local_model(self.choice) if self.choice else None
-        self.verifier_device = settings.verifier_device or settings.device
+        self.verifier_config = settings.verifier if settings.weight and settings.has_model else None
+        self.verifier = local_model(self.verifier_config) if self.verifier_config else None
+        self.verifier_device = settings.verifier.device or settings.device
         self.wants_card = settings.device.startswith("cuda")
 
     def check_card(self) -> str:
@@ -137,7 +137,7 @@ class _Run:
     def _place(self, device: str) -> ModelSource:
         """The device and the precision that a verifier would get there."""
         try:
-            return ModelSource(self.settings.verifier, device, self.settings.verifier_dtype)
+            return ModelSource(self.settings.verifier.model, device, self.settings.verifier.dtype)
         except ValueError:
             if device == self.settings.device and device != "cpu" and not torch.cuda.is_available():
                 raise Unchecked("it needs a card") from None

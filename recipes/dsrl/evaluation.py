@@ -112,7 +112,7 @@ class Evaluator:
             seen = frames if lane.gauges is None else lane.gauges.take_frames([step - 1 for step in steps])
             [result] = self._rewards.evaluate([[Trajectory(self._libero.instruction, seen)]])
             progress = result.progress[0]
-        judge = "" if lane.gauges is None else f"{self._settings.verifier} verifier, "
+        judge = "" if lane.gauges is None else f"{self._settings.verifier.model} verifier, "
         title = f"{self._settings.policy_name}, {judge}{name}: {'success' if success else 'failure'}"
         fps = self._libero.metadata["render_fps"] / steps.step
         write_video(self._videos / f"{name}.mp4", steps, frames, progress, title, fps)

@@ -3,13 +3,12 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Sequence
 from pathlib import Path
 
 from llmv_envs.libero import FlowPolicy, LiberoEnv
 
-from ..common.settings import say
-from ..common.trained import evaluation_folder, settings_of_run
+from ..runs.console import say
+from ..runs.settings import Values, evaluation_folder, settings_of_run
 from .checkpoint import load_agent
 from .evaluation import Evaluator
 from .settings import Settings
@@ -23,9 +22,9 @@ MAY_DIFFER = (
 )
 
 
-def settings_to_evaluate(run: Path, recipe: str, flags: Sequence[str]) -> Settings:
+def settings_to_evaluate(run: Path, flags: Values) -> Settings:
     """The flags on top of the run's own settings, with no verifier."""
-    settings = settings_of_run(Settings, run, recipe, flags, MAY_DIFFER)
+    settings = settings_of_run(Settings, run, flags, MAY_DIFFER)
     name = f"{settings.suite}-task{settings.task}-{settings.eval_episodes}x{settings.episode_steps}"
     folder = evaluation_folder(run, settings.output_dir, name)
     return dataclasses.replace(settings, weight=0, wandb=False, output_dir=str(folder))

@@ -1,14 +1,16 @@
 """The recipe's dense reward: from a vision model, the simulated verifier or the placebo."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from llmv_envs.libero import LiberoEnv
 from llmv_envs.libero.simulated_verifier import Gauge
 from llmv_envs.simulated_verifier import SimulatedBackend
 from llmv_rl import RewardModel, Verifier
+from llmv_rl.verifier import STYLES
 
-from ..common.settings import say
+from ..runs.console import say
 from .settings import GAUGES, Settings
 
 
@@ -16,7 +18,7 @@ def verifiers_view(settings: Settings, libero: LiberoEnv) -> Callable[[], Any]:
     """What `RecordFrames` should capture for the verifier."""
     if settings.has_model:
         return libero.deferred_render
-    return Gauge(libero, GAUGES[settings.verifier], settings.simulated_time_bias)
+    return Gauge(libero, GAUGES[settings.verifier.model], settings.simulated_time_bias)
 
 
 def build_rewards(settings: Settings, libero: LiberoEnv) -> RewardModel | None:
@@ -35,8 +37,7 @@ def build_rewards(settings: Settings, libero: LiberoEnv) -> RewardModel | None:
 
 
 def _load_verifier(settings: Settings, libero: LiberoEnv) -> Verifier:
-    choice = settings.choice(settings.verifier, settings.verifier_device or settings.device, settings.verifier_dtype)
-    verifier = choice.load(settings.criteria, **settings.asking(settings.seed))
+    verifier = replace(settings.verifier, device=settings.verifier.device or settings.device).load()
     verifier.check_frames()
     # The first success may be hours away, so find out now whether the model loads and answers on the scale.
     verifier.progress(libero.instruction, [libero.render()])
@@ -49,7 +50,9 @@ def _simulate_verifier(settings: Settings) -> Verifier:
         "time": "elapsed time, as a placebo",
         "constant": "a constant, as a placebo",
     }
-    source = sources[GAUGES[settings.verifier]]
+    source = sources[GAUGES[settings.verifier.model]]
     say(f"The verifier is simulated: it gives {source}, with noise, and ignores the settings of a model.")
     backend = SimulatedBackend(settings.simulated_noise, settings.simulated_correlation)
-    return Verifier(backend, settings.criteria, scale=settings.scale)
+    config = settings.verifier
+    # The paper's style asks nothing beside the criteria, and a gauge can answer nothing else.
+    return Verifier(backend, config.criteria, style="paper", scale=config.scale or STYLES[config.style].scale)

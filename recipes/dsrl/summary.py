@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..common.run_folder import RunFolder
+from ..runs.folder import RunFolder
 from .settings import Settings
 
 

@@ -16,8 +16,8 @@ from llmv_rl import RewardModel
 from llmv_rl.trainers.sb3 import RecordFrames, VerifierCallback, VerifierDictReplayBuffer
 from llmv_rl.trainers.sb3_buffer import CompactDictReplayBuffer
 
-from ..common.run_folder import RunFolder
-from ..common.tracking import Log
+from ..runs.folder import RunFolder
+from ..runs.tracking import Log
 from .checkpoint import Position, load_checkpoint, save_checkpoint
 from .evaluation import Evaluator
 from .networks import DsrlPolicy, Encoder

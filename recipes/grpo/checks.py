@@ -32,17 +32,17 @@ def checks(settings: GrpoSettings, folder: Path) -> Checks:
     found["training data"] = lambda: _check_data(settings.train_data)
     found["held-out data"] = lambda: _check_data(settings.eval_data) if settings.eval_size else None
     found["own task"] = lambda: _check_own_task(settings)
-    if run.choice:
-        found |= verifier_checks(settings, run.choice, run.verifier, settings.criteria, frames=False)
+    if run.verifier_config:
+        found |= verifier_checks(run.verifier_config, run.verifier, frames=False)
     return found | {"memory": run.check_memory, "disk": run.check_disk, "kernels": run.check_kernels}
 
 
 class _Run:
     def __init__(self, settings: GrpoSettings, folder: Path) -> None:
         self.settings, self.folder, self.policy = settings, folder, Model(settings.model)
-        self.choice = settings.choice(settings.verifier) if settings.beta and settings.verifier != SELF else None
-        self.verifier = local_model(self.choice) if self.choice else None
-        self.scorer = self.policy if settings.beta and settings.verifier == SELF else self.verifier
+        self.verifier_config = settings.verifier if settings.beta and settings.verifier.model != SELF else None
+        self.verifier = local_model(self.verifier_config) if self.verifier_config else None
+        self.scorer = self.policy if settings.beta and settings.verifier.model == SELF else self.verifier
         self.models = [self.policy, *filter(None, [self.verifier])]
         self.dtype: torch.dtype = getattr(torch, resolve_dtype(settings))
         self.on_card, self.meant_for_a_card = torch.cuda.is_available(), settings.preset in ("gpu", "paper")

@@ -12,7 +12,7 @@ from llmv_envs.math.generated import GENERATED, generated_problems
 from llmv_envs.math.problems import Problem, ProblemSet, load_problems
 from llmv_rl.tables import MissingColumnError
 
-from ..common.settings import say
+from ..runs.console import say
 from .own_data import OwnProblem, load_own_problems
 from .own_task import check_arguments
 from .settings import GrpoSettings

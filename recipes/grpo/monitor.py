@@ -11,8 +11,8 @@ from transformers import TrainerCallback
 
 from llmv_envs.math.grading import timeouts
 
-from ..common.settings import is_main_process
-from ..common.tracking import Log
+from ..runs.folder import is_main_process
+from ..runs.tracking import Log
 from .settings import GrpoSettings
 from .stalls import StallWatch
 

@@ -3,12 +3,12 @@
 import dataclasses
 import json
 import re
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from ..common.settings import is_main_process, one_line_errors, say
-from ..common.trained import evaluation_folder, settings_of_run
+from ..runs.console import one_line_errors, say
+from ..runs.folder import is_main_process
+from ..runs.settings import Values, evaluation_folder, settings_of_run
 from .data import load_held_out
 from .evaluation import Evaluator
 from .monitor import HEADLINES, latest_checkpoint
@@ -25,9 +25,9 @@ MAY_DIFFER = (
 )
 
 
-def evaluate_again(run: Path, flags: Sequence[str]) -> None:
+def evaluate_again(run: Path, flags: Values) -> None:
     with one_line_errors():
-        settings = settings_of_run(GrpoSettings, run, "grpo_math", flags, MAY_DIFFER)
+        settings = settings_of_run(GrpoSettings, run, flags, MAY_DIFFER)
         checkpoint, step = latest_checkpoint(run)
         if not (adapter := checkpoint or ((run / "adapter").is_dir() and str(run / "adapter"))):
             raise ValueError(f"{run} has no checkpoint and no adapter to evaluate")

@@ -1,6 +1,7 @@
 """The recipe's three rewards: correctness, format and the verifier's."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 from llmv_envs.math.grading import has_box, is_correct
@@ -9,7 +10,6 @@ from llmv_rl.completions.chat import completion_steps
 from llmv_rl.completions.columns import column
 from llmv_rl.placebo import ShuffledRewardModel
 from llmv_rl.trainers.async_reward import Remembered
-from llmv_rl.verifier import VerifierSettings
 
 from .own_task import own_function
 from .policy import resolve_dtype, stop_token_ids
@@ -84,10 +84,7 @@ def build_rewards(
         verifier or _own_verifier(settings, policy, tokenizer),
         settings.mode,
         on_error=settings.on_error,
-        schedule=settings.schedule,
-        pivots=settings.pivots,
-        budget=settings.budget,
-        aggregation=settings.aggregation,
+        **asdict(settings.tournament),
         seed=settings.seed,
         frames=settings.max_completion_steps,
     )
@@ -99,7 +96,7 @@ def build_rewards(
         "only_tied_groups": settings.only_tied_groups,
         "split": settings.split,
     }
-    if not settings.guard:
+    if not settings.is_guarded:
         return rewards | {VerifierReward(model, standardize=settings.standardize, **shared): settings.beta}
     extras: Any = {reward: weight for reward, weight in rewards.items() if weight and reward is not correct}
     guarded = GuardedReward(
@@ -117,19 +114,13 @@ def restore_hacking_watch(rewards: Iterable[Any], rows: Sequence[dict[str, Any]]
 
 def load_verifier(settings: GrpoSettings) -> Verifier | None:
     """The verifier, unless it is the policy itself or none is needed."""
-    if not settings.beta or settings.verifier == SELF:
+    if not settings.beta or settings.verifier.model == SELF:
         return None
-    return settings.choice(settings.verifier, dtype=resolve_dtype(settings)).load(
-        settings.criteria, **_asking(settings)
-    )
+    return replace(settings.verifier, dtype=resolve_dtype(settings)).load()
 
 
 def _own_verifier(settings: GrpoSettings, policy: Any, tokenizer: Any) -> Verifier:
-    asking = _asking(settings) | {"analyst": settings.choice(SELF).load_analyst()}
+    config = settings.verifier
     return Verifier.from_model(
-        policy, tokenizer, settings.criteria, max_prompt_tokens=settings.max_prompt_tokens, **asking
+        policy, tokenizer, max_prompt_tokens=config.max_prompt_tokens, **config.verifier_arguments()
     )
-
-
-def _asking(settings: GrpoSettings) -> VerifierSettings:
-    return settings.asking(settings.seed) | {"min_mass": settings.min_mass, "view": settings.view}

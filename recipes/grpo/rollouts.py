@@ -12,7 +12,7 @@ from llmv_recipes.runs.rollouts import FILES, table_of
 from llmv_rl import VerifierReward
 from llmv_rl.completions.chat import task_text
 
-from ..common.settings import is_main_process
+from ..runs.folder import is_main_process
 from .rewards import completion_text
 
 Row = dict[str, Any]

@@ -6,150 +6,151 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from llmv_rl import GuardedReward, RewardModel
 from llmv_rl.criteria import load_criteria
-from llmv_rl.verifier import TournamentRules
+from llmv_rl.flags import default_of, nested, option
+from llmv_rl.rewards import MODES
+from llmv_rl.verifier import TournamentConfig, VerifierConfig
 
-from ..common import verifier
-from ..common.settings import setting, shared
+from ..runs.settings import VERIFIER_MAY_CHANGE, RecipeSettings, Values
 
-SELF, NO_CHECKER = "self", "none"
-# Changing these does not change what has been learnt so far, so a run may resume with other values.
-MAY_CHANGE = (
-    *("max_steps", "eval_every", "save_every", "eval_batch_size", "wandb", "on_error", "min_mass", "threads"),
-    *("micro_batch_size", "gradient_checkpointing", "vllm_memory", "save_rollouts", "show_steps", "stop_at"),
-    *verifier.MAY_CHANGE,
-)
+SELF = "self"  # As --verifier: the policy's own frozen base weights.
+NO_CHECKER = "none"  # As --reward.
 
 
 @dataclass(frozen=True)
-class GrpoSettings(verifier.VerifierFlags):
+class GrpoSettings(RecipeSettings):
     """GRPO on maths problems or on a task of your own, rewarded for correctness and by a verifier.
 
-    With --evaluate RUN_FOLDER it trains nothing, and scores that run's adapter on --eval-data.
+    With --verifier self, the policy's own frozen base weights judge.
     """
 
-    preset: Literal["smoke", "cpu", "gpu", "paper"] = setting("cpu", "defaults for the other flags")
-    seed: int = setting(0, "seeds the adapter, the data order and sampling", 0)
-    output_dir: str | None = setting(None, "the run folder; the same command resumes it")
-
-    train_data: str = setting("generated", "a JSONL, JSON, CSV or Parquet file, a Hub id, or 'generated'")
-    eval_data: str = setting("generated", "the held-out problems, likewise")
-    problem_column: str | None = setting(None, "the column of the problems, where it has an unusual name")
-    answer_column: str | None = setting(None, "the column of the answers, likewise")
-    instruction: str = setting("Write your final answer in \\boxed{}.", "follows each problem")
-    require_box: bool = setting(True, "an answer outside \\boxed{} is wrong")
-    reward: str | None = setting(None, "module:function, in the place of the maths grader; 'none' for no checker")
-    tools: str | None = setting(None, "module:name of a function, or a list of them, that the policy may call")
-    environment: str | None = setting(None, "module:name of an environment class, as TRL takes it")
-
-    model: str = setting("Qwen/Qwen3-8B", "the policy: a Hub id or a folder")
-    dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", "auto is bfloat16 where the hardware has it")
-    thinking: bool = setting(True, "let a thinking policy think")
-    lora_rank: int = setting(32, "the adapter's rank", 1)
-    learning_rate: float = setting(2e-5, "constant over the run", 0)
-    max_steps: int = setting(100, "optimiser steps", 1)
-    stop_at: float | None = setting(None, "finish early, once the held-out accuracy is this high", 0)
-    group_size: int = setting(16, "completions a problem", 2)
-    groups_per_step: int = setting(64, "problems a step, over all processes", 1)
-    micro_batch_size: int = setting(4, "completions in one backward pass", 1)
-    max_problem_tokens: int = setting(1024, "longer problems are left out, and named", 1)
-    max_new_tokens: int = setting(512, "a completion is cut off here", 1)
-    temperature: float = setting(1.0, "of sampling in training", 0.01)
-    gradient_checkpointing: bool = setting(True, "trade time for memory")
-    threads: int | None = setting(None, "of each process on a CPU; by default its share of the cores", 1)
-    use_vllm: bool = setting(False, "generate and evaluate with a vLLM engine beside each process")
-    vllm_memory: float = setting(0.35, "the share of each GPU that vLLM takes", 0.01)
-
-    guard: bool = setting(False, "keep the verifier from overturning correctness; a weight flag turns this off")
-    provisional_trust: float = setting(0.5, "what the guard lends the verifier at first, from 0 to 1", 0)
-    correct_weight: float = setting(1.0, "reward for a right answer", 0)
-    format_weight: float = setting(0.1, "reward for a \\boxed answer and a clean stop", 0)
-    beta: float = setting(0.1, "the verifier's weight; 0 is the sparse baseline", 0)
-
-    verifier: str = setting(SELF, "a Hub id, a folder, a served or Gemini model, or 'self', the frozen base weights")
-    mode: Literal["tournament", "outcome", "process"] = setting(
-        "tournament", "compare completions, score each alone, or credit each step of each"
-    )
-    split: Literal["paragraphs", "lines"] = setting("paragraphs", "the process mode's steps")
-    max_completion_steps: int = setting(16, "in the process mode, more steps than this are merged", 2)
-    only_tied_groups: bool = setting(False, "do not score a group that has both right and wrong answers")
-    placebo: bool = setting(False, "shuffle the verifier's scores within each group, as a control")
-    criteria: str = setting("math", "a built-in name or a Markdown file")
-    criteria_column: str | None = setting(None, "with --reward, the column of each row's own rubric")
-    evidence_column: str | None = setting(None, "with --reward, a column that only the verifier sees")
-    view: Literal["whole", "reply", "answer"] | None = shared("view")
-    schedule: Literal["pivot", "round_robin", "seeded", "v1"] = setting("pivot", "who meets whom")
-    pivots: int = setting(2, "k, of the pivot tournament", 1)
-    budget: float | None = setting(None, "comparisons for each completion, in the seeded and v1 schedules", 0)
-    aggregation: Literal["least_squares", "wins"] = setting("least_squares", "wins is the paper's w/c")
-    use_reference: bool = setting(False, "show the verifier the correct answer")
-    standardize: bool = setting(True, "standardise the verifier's reward within each group")
-    min_mass: float = shared("min_mass")
-    on_error: Literal["raise", "skip"] = setting(
-        "raise", "stop with a checkpoint, or give the group no verifier reward"
+    RECIPE = "grpo_math"
+    MAY_CHANGE = (
+        *("max_steps", "eval_every", "save_every", "eval_batch_size", "wandb", "on_error", "min_mass", "threads"),
+        *("micro_batch_size", "gradient_checkpointing", "vllm_memory", "save_rollouts", "show_steps", "stop_at"),
+        *VERIFIER_MAY_CHANGE,
     )
 
-    eval_size: int = setting(500, "held-out problems to use; 0 for none", 0)
-    eval_every: int = setting(10, "steps between evaluations; 0 for only before and after", 0)
-    eval_temperature: float = setting(0.0, "of sampling in evaluation; 0 is greedy", 0)
-    eval_batch_size: int = setting(64, "problems generated at once, unless vLLM generates", 1)
-    save_every: int = setting(1, "steps between checkpoints", 1)
-    save_rollouts: bool = setting(False, "keep the completions and their scores, for llmv inspect and llmv audit")
-    show_steps: int = setting(2, "in the process mode, completions written to steps.jsonl, ten times a run", 0)
-    wandb: bool = setting(False, "also log to Weights & Biases")
+    model: str = option("Qwen/Qwen3-8B", "the policy: a Hub id or a folder")
+    train_data: str = option("generated", "a JSONL, JSON, CSV or Parquet file, a Hub id, or 'generated'")
+    eval_data: str = option("generated", "the held-out problems, likewise")
+    learning_rate: float = option(2e-5, "constant over the run", minimum=0)
+    max_steps: int = option(100, "optimiser steps", minimum=1)
+    group_size: int = option(16, "completions a problem", minimum=2)
+    groups_per_step: int = option(64, "problems a step, over all processes", minimum=1)
+    max_new_tokens: int = option(512, "a completion is cut off here", minimum=1)
+    lora_rank: int = option(32, "the adapter's rank", minimum=1)
+    beta: float = option(
+        0.1, "the verifier's weight, not a KL weight; 0 is the sparse baseline", minimum=0, aliases=["verifier_weight"]
+    )
+    save_rollouts: bool = option(False, "keep the completions and their scores, for llmv inspect and llmv audit")
+    wandb: bool = option(False, "also log to Weights & Biases")
+
+    reward: str | None = option(
+        None, "module:function, for a task of your own in place of maths; 'none' for no checker", section="the task"
+    )
+    tools: str | None = option(None, "module:name of a function, or a list of them, that the policy may call")
+    environment: str | None = option(None, "module:name of an environment class, as TRL takes it")
+    instruction: str = option("", "follows each problem")
+    require_box: bool = option(True, "a maths answer outside \\boxed{} is wrong")
+    problem_column: str | None = option(None, "the column of the problems, where it has an unusual name")
+    answer_column: str | None = option(None, "the column of the answers, likewise")
+    criteria_column: str | None = option(None, "with --reward, the column of each row's own rubric")
+    evidence_column: str | None = option(None, "with --reward, a column that only the verifier sees")
+    max_problem_tokens: int = option(1024, "longer problems are left out, and named", minimum=1)
+
+    mode: str = option(
+        default_of(RewardModel, "mode"),
+        "score each completion alone, compare them, or credit each step of each",
+        choices=MODES,
+        section="the reward",
+    )
+    guard: bool = option(True, "keep the verifier from overturning correctness; false pays a weighted sum")
+    provisional_trust: float = option(
+        default_of(GuardedReward, "provisional_trust"),
+        "the guard's trust in the verifier at first",
+        minimum=0,
+        maximum=1,
+    )
+    correct_weight: float = option(1.0, "reward for a right answer", minimum=0)
+    format_weight: float = option(0.0, "reward for a \\boxed answer and a clean stop", minimum=0)
+    standardize: bool = option(True, "with --guard false, standardise the verifier's reward within each group")
+    use_reference: bool = option(False, "show the verifier the correct answer")
+    only_tied_groups: bool = option(False, "do not score a group that has both right and wrong answers")
+    placebo: bool = option(False, "shuffle the verifier's scores within each group, as a control")
+    split: Literal["paragraphs", "lines"] = option("paragraphs", "the process mode's steps")
+    max_completion_steps: int = option(16, "in the process mode, more steps than this are merged", minimum=2)
+    on_error: Literal["raise", "skip"] = option("raise", "stop with a checkpoint, or give the group no verifier reward")
+    token_budget: int | None = option(None, "save and stop when the verifier has read and written this many", minimum=1)
+
+    verifier: VerifierConfig = nested(
+        VerifierConfig(SELF, retries=40), omit=["max_frames", "verifier_device", "verifier_dtype"]
+    )
+    tournament: TournamentConfig = nested(TournamentConfig())
+
+    thinking: bool = option(True, "let a thinking policy think", section="training")
+    temperature: float = option(1.0, "of sampling in training", minimum=0.01)
+    dtype: Literal["auto", "float32", "bfloat16"] = option("auto", "auto is bfloat16 where the hardware has it")
+    micro_batch_size: int = option(4, "completions in one backward pass", minimum=1)
+    gradient_checkpointing: bool = option(True, "trade time for memory")
+    use_vllm: bool = option(False, "generate and evaluate with a vLLM engine beside each process")
+    vllm_memory: float = option(0.35, "the share of each GPU that vLLM takes", minimum=0.01)
+    threads: int | None = option(None, "of each process on a CPU; by default its share of the cores", minimum=1)
+
+    eval_size: int = option(500, "held-out problems to use; 0 for none", minimum=0, section="evaluating and saving")
+    eval_every: int = option(10, "steps between evaluations; 0 for only before and after", minimum=0)
+    eval_temperature: float = option(0.0, "of sampling in evaluation; 0 is greedy", minimum=0)
+    eval_batch_size: int = option(64, "problems generated at once, unless vLLM generates", minimum=1)
+    stop_at: float | None = option(None, "finish early, once the held-out accuracy is this high", minimum=0)
+    save_every: int = option(1, "steps between checkpoints", minimum=1)
+    show_steps: int = option(2, "in the process mode, completions written to steps.jsonl, ten times a run", minimum=0)
 
     @classmethod
-    def implied(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        implied = super().implied(given)
-        if given.keys() & {"correct_weight", "format_weight", "beta", "standardize"}:
-            implied["guard"] = False  # These flags mean a weighted sum, as they did before there was a guard.
-        if given.keys() & {"pivots", "aggregation"}:
-            implied["schedule"] = "pivot"  # These flags mean the paper's tournament, as they did before the others.
-        if given.keys() & {"style", "criteria", "verifier", "use_reference", "mode"}:
-            implied["view"] = None  # A preset's view suits only its own way of judging.
-        if given.get("reward"):  # The presets' ways of asking and of judging are for maths.
-            implied |= {"instruction": "", "format_weight": 0.0, "criteria": "answer", "use_reference": False}
-            implied["view"] = None
-        if given.get("reward") == NO_CHECKER:
-            implied |= {"guard": False, "correct_weight": 0.0, "beta": 1.0}
-        return implied
+    def preset_values(cls, preset: str, flags: Values) -> Values:
+        """A preset's `maths_task` part says how maths is posed and judged, which is no part of any other task."""
+        values = super().preset_values(preset, flags)
+        maths_task = values.pop("maths_task")
+        return values if flags.get("reward") else values | maths_task
 
     def __post_init__(self) -> None:
-        TournamentRules(self.schedule, budget=self.budget)  # A wrong budget should not wait for the weights.
-        if self.reward == NO_CHECKER and (self.guard or self.correct_weight or not self.beta):
-            raise ValueError(
-                "--reward none leaves only the verifier, so it takes no --guard, --correct-weight or --beta 0"
-            )
+        self._check_reward()
+        self._check_verifier()
         if (self.criteria_column or self.evidence_column) and not self.reward:
             raise ValueError("--criteria-column and --evidence-column need --reward, which keeps a file's columns")
-        if self.guard and (self.correct_weight != 1 or self.provisional_trust > 1):
-            raise ValueError("--guard needs --correct-weight 1, and a --provisional-trust of at most 1")
-        if not self.guard and self.provisional_trust != GrpoSettings.provisional_trust:
-            raise ValueError("--provisional-trust belongs to the guard, which is off here; add --guard true")
-        if self.credits_steps and self.view in ("reply", "answer"):
-            raise ValueError(f"--mode process credits every step, and --view {self.view} hides some")
-        if not (self.correct_weight or self.format_weight or self.beta):
-            raise ValueError("--correct-weight, --format-weight and --beta are all 0, so there is no reward")
-        if self.only_tied_groups and not self.correct_weight:
-            raise ValueError("--only-tied-groups leaves the other groups to --correct-weight, which is 0")
-        if self.placebo and not self.beta:
-            raise ValueError("--placebo shuffles the verifier's scores, and --beta 0 has none")
-        if self.placebo and self.mode == "process":
-            raise ValueError("--placebo swaps whole completions' scores, so it needs --mode outcome or tournament")
         if self.completions_per_step % self.processes:
             raise ValueError(
                 f"{self.completions_per_step} completions a step do not split over {self.processes} processes"
             )
-        if self.stop_at is not None and not (self.eval_size and self.eval_every and self.reward != NO_CHECKER):
+        if self.stop_at is not None and not (self.eval_size and self.eval_every and self.has_checker):
             raise ValueError("--stop-at needs a held-out accuracy, and so a checker, --eval-size and --eval-every")
-        if self.seed >= 2**32:
-            raise ValueError("--seed must be under 2**32")
-        if self.min_mass > 1:
-            raise ValueError("--min-mass must be at most 1")
-        load_criteria(self.criteria)
-        self.check_verifier(self.verifier)
-        elsewhere = self.verifier_url or self.verifier_engine != "auto" or self.backend_options or self.score_cache
-        if self.verifier == SELF and elsewhere:
+
+    def _check_reward(self) -> None:
+        if not (self.has_checker or self.beta):
+            raise ValueError("--reward none leaves only the verifier, so it takes no --beta 0")
+        if not (self.correct_weight or self.format_weight or self.beta):
+            raise ValueError("--correct-weight, --format-weight and --beta are all 0, so there is no reward")
+        if self.is_guarded and self.correct_weight != 1:
+            raise ValueError("the guard pays 1 for a right answer; for another --correct-weight, add --guard false")
+        if not self.guard and self.provisional_trust != GrpoSettings.provisional_trust:
+            raise ValueError("--provisional-trust belongs to the guard, which is off here; add --guard true")
+        if self.only_tied_groups and not self.pays_correctness:
+            raise ValueError("--only-tied-groups leaves the other groups to a checker and its --correct-weight")
+        if self.placebo and not self.beta:
+            raise ValueError("--placebo shuffles the verifier's scores, and --beta 0 has none")
+        if self.placebo and self.mode == "process":
+            raise ValueError("--placebo swaps whole completions' scores, so it needs --mode outcome or tournament")
+
+    def _check_verifier(self) -> None:
+        verifier = self.verifier
+        if verifier.criteria is not None:
+            load_criteria(verifier.criteria)
+        if self.credits_steps and verifier.view not in (None, "whole"):
+            raise ValueError(
+                f"--mode process credits every step, and --view {verifier.view} hides some; add --view whole"
+            )
+        is_elsewhere = verifier.url or verifier.engine != "auto" or verifier.backend_options or verifier.cache
+        if verifier.model == SELF and is_elsewhere:
             raise ValueError("a server, an engine, backend options and a score cache need --verifier to name a model")
 
     def ends_at(self, row: Mapping[str, Any]) -> bool:
@@ -158,16 +159,29 @@ class GrpoSettings(verifier.VerifierFlags):
         return row["step"] >= self.max_steps or (row["step"] > 0 and is_good_enough)
 
     @property
+    def has_checker(self) -> bool:
+        return self.reward != NO_CHECKER
+
+    @property
+    def pays_correctness(self) -> bool:
+        return self.has_checker and self.correct_weight > 0
+
+    @property
+    def is_guarded(self) -> bool:
+        """The guard protects the correctness reward from the verifier's, so it needs both."""
+        return self.guard and self.pays_correctness and self.beta > 0
+
+    @property
+    def credits_steps(self) -> bool:
+        return self.mode == "process" and self.beta > 0
+
+    @property
     def completions_per_step(self) -> int:
         return self.group_size * self.groups_per_step
 
     @property
     def label_kind(self) -> type:
         return float if self.reward else bool
-
-    @property
-    def credits_steps(self) -> bool:
-        return self.mode == "process" and self.beta > 0
 
     @property
     def processes(self) -> int:

@@ -9,7 +9,7 @@ from transformers import TrainerCallback
 from llmv_recipes.runs.folder import StepLog
 from llmv_rl import VerifierReward
 
-from ..common.settings import is_main_process
+from ..runs.folder import is_main_process
 from .settings import GrpoSettings
 
 TIMES_A_RUN = 10

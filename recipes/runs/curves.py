@@ -1,6 +1,5 @@
 """Reads run folders, and archives of them, as learning curves. What is unsound is left out, and named in a note."""
 
-import json
 import zipfile
 import zlib
 from collections import Counter
@@ -13,15 +12,13 @@ import numpy as np
 
 from llmv_rl.files import Row, parse_row
 
-from .folder import FORMAT_VERSION
+from .migrate import migrate
 from .statistics import Array
 
 METRICS = ("eval/success", "eval/accuracy", "eval/verifier_score")
 # An episode's or an optimiser step's duration. Both include the wait for the verifier, and neither evaluation.
 DURATIONS = ("train/seconds", "step_time")
 LARGEST_ARCHIVED_MIB = 256
-# What the first release left out of config.json, for all recipes and for each.
-_UNSAID = json.loads((Path(__file__).parent / "unsaid.json").read_bytes())
 
 Folder = Path | zipfile.Path
 
@@ -139,8 +136,8 @@ def _read_run(folder: Folder, metric: str | None, notes: list[str]) -> Run:
         folder=name,
         seed=config["seed"],
         settings=_settings(config),
-        incidental=list(config.get("incidental") or _UNSAID["incidental"]),
-        defaults=dict(config.get("defaults") or _UNSAID["defaults"].get(str(config.get("recipe")), {})),
+        incidental=list(config.get("incidental") or []),
+        defaults=dict(config.get("defaults") or {}),
         finished=finished,
         metric=metric,
         unit=unit,
@@ -162,10 +159,8 @@ def _read_config(folder: Folder) -> Row:
     match parse_row(path.read_bytes()):
         case None:
             raise ValueError("its config.json is damaged, or holds no JSON object")
-        case {"format_version": int(version)} if version > FORMAT_VERSION:
-            raise ValueError(f"it was written by a newer llmv-rl (format {version})")
-        case {"format_version": int(), "seed": int(), "settings": dict()} as config:
-            return config
+        case dict(config) if isinstance(migrate(config).get("seed"), int):
+            return migrate(config)
     raise ValueError("it is no run: its config.json has no valid format_version, seed or settings")
 
 

@@ -7,9 +7,9 @@ from importlib import import_module
 from llmv_rl.errors import needs_extra
 
 with needs_extra("grpo"):
-    from llmv_recipes.common.run_folder import open_run
-    from llmv_recipes.common.settings import fail
     from llmv_recipes.runs.checks import findings
+    from llmv_recipes.runs.console import fail
+    from llmv_recipes.runs.settings import open_run, read_flags
 
 # Each recipe's package, and its class of settings.
 RECIPES = {"grpo_math": ("grpo", "GrpoSettings"), "dsrl_libero": ("dsrl", "Settings")}
@@ -21,7 +21,8 @@ def main(argv: Sequence[str]) -> int:
     package, kind = RECIPES[argv[0]]
     # Only this recipe's, since the other's extra need not be installed.
     flags, checks = (import_module(f"llmv_recipes.{package}.{name}") for name in ("settings", "checks"))
-    settings, run = open_run(getattr(flags, kind), argv[0], argv[1:], flags.MAY_CHANGE)
+    settings_class = getattr(flags, kind)
+    settings, run = open_run(settings_class, read_flags(settings_class, argv[1:]))
     errors = 0
     for finding in findings(checks.checks(settings, run.path)):
         print(finding, flush=True)

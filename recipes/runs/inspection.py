@@ -7,7 +7,7 @@ from typing import Any
 
 from llmv_rl.text import shorten
 
-from .folder import StepLog, check_version, read_json
+from .folder import StepLog, read_config
 from .rollouts import FILES, Group, Row, number, select, why
 
 CURVES = {
@@ -37,9 +37,8 @@ small { color: #556 }
 
 
 def page_of(folder: Path) -> str:
-    if not (config := read_json(folder / "config.json")):
+    if not read_config(folder):
         raise ValueError(f"{folder} is no run, having no config.json")
-    check_version(config, folder)
     found, metrics = select(folder), list(StepLog(folder / "metrics.jsonl"))
     body = [f"<h1>{_text(folder.resolve().name)}</h1>", *(_curve(*each, metrics) for each in CURVES.items())]
     if found.groups:

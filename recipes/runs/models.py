@@ -14,9 +14,8 @@ import transformers
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 
 from llmv_rl import VerifierError
-from llmv_rl.verifier import Choice
+from llmv_rl.verifier import VerifierConfig
 
-from ..common.verifier import VerifierFlags
 from .checks import Caution, Checks, Unchecked
 from .machine import gib
 
@@ -143,12 +142,12 @@ RETRIES = 2
 PATIENCE = '{"timeout": 20}'
 
 
-def local_model(choice: Choice) -> Model | None:
+def local_model(config: VerifierConfig) -> Model | None:
     """The verifier's weights, if this process will load them."""
-    return Model(choice.model) if choice.call()[0] in ("from_pretrained", "from_vllm") else None
+    return Model(config.model) if config.runs_in_process else None
 
 
-def verifier_checks(flags: VerifierFlags, choice: Choice, model: Model | None, criteria: str, frames: bool) -> Checks:
+def verifier_checks(config: VerifierConfig, model: Model | None, frames: bool) -> Checks:
     def check_weights() -> str:
         assert model is not None
         found = model.check()
@@ -157,20 +156,25 @@ def verifier_checks(flags: VerifierFlags, choice: Choice, model: Model | None, c
         return found
 
     def check_server() -> str:
-        impatient = replace(choice, retries=min(flags.retries, RETRIES), options=choice.options or PATIENCE)
+        impatient = replace(
+            config,
+            retries=min(config.retries or 0, RETRIES),
+            backend_options=config.backend_options or PATIENCE,
+            cache=None,
+        )
         try:
-            verifier = impatient.load(criteria, **flags.asking(0) | {"cache": None})
+            verifier = impatient.load()
             if frames:
                 verifier.check_frames()
         except VerifierError as error:
             fix = "docs/servers.md shows how to serve a verifier, and --verifier-url '' uses no server"
             raise ValueError(f"{error}; {fix}") from None
-        return f"{choice.url or 'the API'} answers for {choice.model}"
+        return f"{config.url or 'the API'} answers for {config.model}"
 
     def check_availability() -> None:
-        if choice.model.startswith("gemini-2.5-flash"):
+        if config.model.startswith("gemini-2.5-flash"):
             raise Caution(
-                f"{choice.model} has been closed to new Vertex projects since 2026-10-20 and shuts down on 2027-03-31, "
+                f"{config.model} has been closed to new Vertex projects since 2026-10-20 and shuts down on 2027-03-31, "
                 "and a paper-sized run may cost $5,000; serve an open model, or set --token-budget (docs/paper.md)"
             )
 

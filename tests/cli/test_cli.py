@@ -8,8 +8,8 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 
-from llmv_recipes.common.settings import parse_settings
 from llmv_recipes.grpo.settings import GrpoSettings
+from llmv_recipes.runs.settings import parse_settings
 from llmv_rl import Verifier
 from llmv_rl.analysis import read_tasks, video
 from llmv_rl.cli import main
@@ -84,7 +84,7 @@ def test_audit_names_the_better_style_in_python_and_in_flags_that_the_recipe_tak
     main([*arguments, "--json"])
     report, names = json.loads(capsys.readouterr().out), {}
     exec("from llmv_rl import *\n" + report["code"], names)
-    settings = parse_settings(GrpoSettings, "grpo_math", ["--preset=cpu", *shlex.split(report["flags"])])
+    settings = parse_settings(GrpoSettings, ["--preset=cpu", *shlex.split(report["flags"])])
     assert {(each.style, each.view) for each in (settings, names["verifier"])} == {("plain", "reply")}
     assert (settings.verifier, settings.scale, settings.use_reference) == ("my judge", "yes_no", False)
 

@@ -16,10 +16,10 @@ from stable_baselines3.common.save_util import load_from_pkl, load_from_zip_file
 
 from llmv_envs.libero import LiberoEnv, simulated_verifier, stand_in
 from llmv_recipes import dsrl_libero
-from llmv_recipes.common.settings import PRESETS, parse_settings
 from llmv_recipes.dsrl.evaluation import Evaluator
 from llmv_recipes.dsrl.settings import Settings
 from llmv_recipes.runs.comparison import compare_runs
+from llmv_recipes.runs.settings import PRESETS, parse_settings
 from llmv_rl import VerifierError
 from llmv_rl.analysis import read_tasks
 from llmv_rl.backends.local.backend import TransformersBackend
@@ -299,7 +299,7 @@ def test_bad_models_are_one_line_before_training(train, tmp_path, capsys):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_parses(preset):
-    settings = parse_settings(Settings, "dsrl_libero", ["--preset", preset, "--device", "cpu"])
+    settings = parse_settings(Settings, ["--preset", preset, "--device", "cpu"])
     assert (settings.policy == "stand-in") == (preset in ("smoke", "cpu")) != settings.linear_textures
 
 
@@ -364,4 +364,4 @@ def test_evaluate_refuses_what_the_agent_was_not_trained_for(whole_run, capsys, 
     ],
 )
 def test_the_additive_forms_flags_still_choose_it(given, shaping):
-    assert parse_settings(Settings, "dsrl_libero", given.split()).shaping == shaping
+    assert parse_settings(Settings, given.split()).shaping == shaping

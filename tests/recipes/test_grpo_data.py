@@ -4,10 +4,10 @@ from types import SimpleNamespace
 import pytest
 from transformers import LlamaConfig
 
-from llmv_recipes.common.settings import parse_settings
 from llmv_recipes.grpo.data import load_data
 from llmv_recipes.grpo.memory import training_bytes
 from llmv_recipes.grpo.settings import GrpoSettings
+from llmv_recipes.runs.settings import parse_settings
 
 
 def test_named_columns_are_used_in_the_file_that_has_them(tmp_path):
@@ -27,12 +27,12 @@ def test_named_columns_are_used_in_the_file_that_has_them(tmp_path):
 
 def test_short_generated_problems_are_not_sized_as_the_longest_allowed():
     config = LlamaConfig(hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9)
-    settings = parse_settings(GrpoSettings, "grpo_math", ["--preset=cpu"])
+    settings = parse_settings(GrpoSettings, ["--preset=cpu"])
     from_a_file = replace(settings, train_data="problems.csv")
     assert training_bytes(config, settings, 4) < 4 * 2**30 < training_bytes(config, from_a_file, 4)
 
 
 def test_lent_trust_with_no_guard_is_refused(capsys):
     with pytest.raises(SystemExit):
-        parse_settings(GrpoSettings, "grpo_math", ["--preset=cpu", "--provisional-trust=0", "--beta=0.3"])
+        parse_settings(GrpoSettings, ["--preset=cpu", "--provisional-trust=0", "--beta=0.3"])
     assert "--guard true" in capsys.readouterr().err

@@ -13,10 +13,10 @@ from safetensors.torch import load_file
 from trl import GRPOTrainer
 
 from llmv_recipes import grpo_math
-from llmv_recipes.common.settings import CONFIGS, PRESETS, parse_settings
 from llmv_recipes.grpo import settings as grpo_settings
 from llmv_recipes.grpo.policy import trainer_config
 from llmv_recipes.grpo.rewards import FormatReward
+from llmv_recipes.runs.settings import CONFIGS, PRESETS, parse_settings
 from llmv_rl import Verifier, VerifierError
 from llmv_rl.analysis import read_tasks
 from llmv_rl.backends.local.backend import TransformersBackend
@@ -104,7 +104,7 @@ def test_the_guard_is_the_only_reward_that_is_paid_and_its_trust_is_saved(flags,
     ],
 )
 def test_what_presets_and_flags_make_of_the_guard_and_the_wording(given, guard, style, scale, view):
-    settings = parse_settings(grpo_settings.GrpoSettings, "grpo_math", given.split())
+    settings = parse_settings(grpo_settings.GrpoSettings, given.split())
     assert (settings.guard, settings.style, settings.scale, settings.view) == (guard, style, scale, view)
 
 
@@ -113,7 +113,7 @@ def test_what_presets_and_flags_make_of_the_guard_and_the_wording(given, guard, 
 )
 def test_a_pivot_tournaments_flags_still_choose_it_in_the_gpu_preset(flags_given, schedule):
     given = ["--preset=gpu", *flags_given.split()]
-    assert parse_settings(grpo_settings.GrpoSettings, "grpo_math", given).schedule == schedule
+    assert parse_settings(grpo_settings.GrpoSettings, given).schedule == schedule
 
 
 def test_the_verifier_can_be_the_only_reward(flags, steps, tiny):
@@ -265,7 +265,7 @@ def test_bad_input_gets_one_line_before_a_model_loads(flags, bad, message, tmp_p
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_makes_a_valid_trainer_config(preset, tmp_path):
-    settings = parse_settings(grpo_settings.GrpoSettings, "grpo_math", [f"--preset={preset}"])
+    settings = parse_settings(grpo_settings.GrpoSettings, [f"--preset={preset}"])
     config = trainer_config(settings, tmp_path, [1.0, 0.1, settings.beta])
     assert config.generation_batch_size == settings.completions_per_step
     assert (config.beta, config.scale_rewards) == (0, "none")

@@ -9,10 +9,10 @@ import pytest
 import torch
 from qwen import EMBEDDINGS, WORDS, qwen_config, qwen_tokenizer, random_model, real_vocabulary_file
 
-from llmv_recipes.common.settings import parse_settings
 from llmv_recipes.grpo.memory import scoring_bytes, training_bytes
 from llmv_recipes.grpo.settings import GrpoSettings
 from llmv_recipes.runs.machine import CARD_OVERHEAD, GIB
+from llmv_recipes.runs.settings import parse_settings
 from llmv_rl import Verifier
 from support.launch import ENVIRONMENT, launcher, metrics
 from support.tiny_models import saved
@@ -79,7 +79,7 @@ def test_two_ranks_train_the_gpu_preset_with_a_group_split_between_them(qwen, tm
 
 
 def test_the_gpu_presets_peak_at_real_widths_fits_80_gb_and_the_doctors_estimate_is_near():
-    settings = parse_settings(GrpoSettings, "grpo_math", ["--preset=gpu"])
+    settings = parse_settings(GrpoSettings, ["--preset=gpu"])
     whole = qwen_config("8b")
     weights = sum(each.nbytes for each in random_model(whole, "meta", torch.bfloat16).parameters())
     assert weights == 2 * 8_190_735_360

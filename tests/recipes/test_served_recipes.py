@@ -9,7 +9,7 @@ import pytest
 from llmv_recipes import grpo_math
 from llmv_rl import RewardModel, Verifier
 from llmv_rl.cli import main as llmv
-from llmv_rl.verifier import Choice
+from llmv_rl.verifier import VerifierConfig
 from support.fake_api import FakeApi, chat_api
 from support.launch import metrics
 from support.servers import llama_server, needs_llama_server
@@ -97,16 +97,16 @@ def test_bad_serving_flags_get_one_line_and_save_nothing(train, tmp_path, capsys
 
 
 @pytest.mark.parametrize(
-    ("choice", "constructor"),
+    ("config", "constructor"),
     [
-        (Choice("Qwen/Qwen3-8B"), "from_pretrained"),
-        (Choice("Qwen/Qwen3-8B", engine="vllm"), "from_vllm"),
-        (Choice("gemini-2.5-flash"), "from_gemini"),
-        (Choice("gemini-2.5-flash", "http://127.0.0.1:1"), "from_server"),
+        (VerifierConfig("Qwen/Qwen3-8B"), "from_pretrained"),
+        (VerifierConfig("Qwen/Qwen3-8B", engine="vllm"), "from_vllm"),
+        (VerifierConfig("gemini-2.5-flash"), "from_gemini"),
+        (VerifierConfig("gemini-2.5-flash", url="http://127.0.0.1:1"), "from_server"),
     ],
 )
-def test_flags_choose_the_constructor(choice, constructor):
-    assert choice.call()[0] == constructor
+def test_flags_choose_the_constructor(config, constructor):
+    assert config.constructor == constructor
 
 
 def test_an_audit_of_two_served_stages_and_the_code_that_it_prints(tmp_path, monkeypatch, capsys):

@@ -244,13 +244,14 @@ def test_the_command_finishes_an_open_request_on_sigterm():
 import sys
 from llmv_rl import Verifier
 from llmv_rl.backends.scripted import ScriptedBackend
-from llmv_rl.cli import flags, main
+from llmv_rl.cli import main
+from llmv_rl.verifier import VerifierConfig
 
 def judge(prompt):
     print("judging", flush=True)
     return float(input())
 
-flags.load_verifier = lambda *_: Verifier(ScriptedBackend(judge), "answer")
+VerifierConfig.load = lambda *_: Verifier(ScriptedBackend(judge), "answer")
 sys.exit(main(["serve", "--model=scripted", "--port=0"]))
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": dict(os.environ)}

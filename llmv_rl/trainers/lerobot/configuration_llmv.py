@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ...errors import check_count, needs_extra
-from ...verifier import Choice
+from ...verifier import VerifierConfig
 
 with needs_extra("lerobot"):
     from lerobot.configs import RewardModelConfig
@@ -28,7 +28,15 @@ class LlmvConfig(RewardModelConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("frames", self.frames, minimum=2)
-        self.choice()
+        self.verifier_config()
 
-    def choice(self) -> Choice:
-        return Choice(self.verifier, self.verifier_url, device=self.device, dtype=self.verifier_dtype)
+    def verifier_config(self) -> VerifierConfig:
+        return VerifierConfig(
+            self.verifier,
+            self.criteria,
+            self.style,
+            self.scale,
+            url=self.verifier_url,
+            device=self.device,
+            dtype=self.verifier_dtype,
+        )

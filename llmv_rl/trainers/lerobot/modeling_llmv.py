@@ -11,5 +11,5 @@ class LlmvRewardModel(PreTrainedRewardModel):
 
     def __init__(self, config: LlmvConfig) -> None:
         super().__init__(config)
-        self.verifier = config.choice().load(config.criteria, style=config.style, scale=config.scale)
+        self.verifier = config.verifier_config().load()
         self.verifier.check_frames()

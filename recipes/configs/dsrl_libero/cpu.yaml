@@ -5,8 +5,7 @@ episode_steps: 120
 policy: stand-in
 chunk: 10
 verifier: HuggingFaceTB/SmolVLM-256M-Instruct
-style: plain
-scale: yes_no
+criteria: robot
 shaping: absorbing
 frames: 2
 

@@ -1,8 +1,7 @@
 # pi-zero and an 8B scorer in one process, on one 80 GB card. The learner's settings are the defaults, DSRL's.
 policy: lerobot/pi0_libero_finetuned
 verifier: Qwen/Qwen3-VL-8B-Instruct
-style: plain
-scale: yes_no
+criteria: robot
 shaping: absorbing
 max_pending: 8
 linear_textures: true

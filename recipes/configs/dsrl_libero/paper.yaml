@@ -1,7 +1,11 @@
-# The paper's verifier, on two cards of its own. Start its server first, as docs/paper.md shows.
+# The paper's verifier, on two cards of its own. Start its server first, as docs/sweeps.md shows.
 policy: lerobot/pi0_libero_finetuned
 verifier: Qwen/Qwen3.6-35B-A3B
 verifier_url: http://127.0.0.1:30000/v1
+style: paper
+scale: letters
+criteria: robot
+shaping: additive
 repeats: 3
 reasoning_tokens: 512  # Without an analysis the three repeats could not differ.
 max_pending: 8

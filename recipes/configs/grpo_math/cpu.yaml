@@ -1,8 +1,5 @@
-# Two cores and a quarter of an hour. A verifier this small carries signal only when it sees the correct answer.
+# Two cores and a quarter of an hour.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-instruction: Answer briefly.
-require_box: false
-format_weight: 0.0
 lora_rank: 16
 learning_rate: 3.0e-4
 max_steps: 20
@@ -12,13 +9,13 @@ micro_batch_size: 8
 max_new_tokens: 32
 gradient_checkpointing: false
 verifier: HuggingFaceTB/SmolLM2-1.7B-Instruct
-mode: outcome
-guard: true
-style: plain
-scale: yes_no
-criteria: short_answer  # Without its worked examples, this judge takes 0 for a right answer to any sum.
-view: answer  # A judge this small is fooled by almost any other text: see docs/audit.md.
-use_reference: true
 eval_size: 100
 eval_every: 0
 eval_batch_size: 50
+
+maths_task:
+  instruction: Answer briefly.
+  require_box: false
+  criteria: short_answer  # Without its worked examples, this judge takes 0 for a right answer to any sum.
+  view: answer  # A judge this small is fooled by almost any other text: see docs/auditing.md.
+  use_reference: true  # And it carries signal only when it sees the correct answer.

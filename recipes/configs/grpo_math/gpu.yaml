@@ -1,4 +1,4 @@
-# One 80 GB card. The verifier is the policy with its adapter off, and vLLM holds a second copy to generate with.
+# One 80 GB GPU. The verifier is the policy with its adapter off, and vLLM holds a second copy to generate with.
 model: Qwen/Qwen3-8B
 train_data: DigitalLearningGmbH/MATH-lighteval
 eval_data: HuggingFaceH4/MATH-500
@@ -12,7 +12,8 @@ groups_per_step: 8
 micro_batch_size: 4
 eval_batch_size: 128
 verifier: self
-guard: true
-style: plain
-scale: yes_no
-schedule: seeded  # As good an order as the pivots give, for a third of the tokens: see docs/tournaments.md.
+
+maths_task:
+  instruction: Write your final answer in \boxed{}.
+  format_weight: 0.1
+  criteria: math

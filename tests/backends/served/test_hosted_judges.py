@@ -8,7 +8,7 @@ from llmv_rl import Verifier, VerifierError
 from llmv_rl.backends.served.gemini import GeminiBackend
 from llmv_rl.backends.served.server import ServerBackend
 from llmv_rl.errors import VerifierWarning
-from llmv_rl.verifier import Choice
+from llmv_rl.verifier import VerifierConfig
 from support.fake_api import FakeApi, Reply, chat_api, chat_reply, gemini_reply
 from support.scripted import ScriptedBackend
 
@@ -162,12 +162,14 @@ def test_gemini_names_the_setting_that_mends_it(reply, named):
 
 def test_the_analyst_has_options_of_its_own():
     with FakeApi(chat_api()) as judge, FakeApi(chat_api()) as writer:
-        options = {"options": '{"extra_body": {"one": 1}}', "analyst_options": '{"extra_body": {"two": 2}}'}
-        choice = Choice("judge", judge.url, analyst="judge", analyst_url=writer.url, **options)
-        choice.load("answer", reasoning_tokens=9).score("task", ["attempt"])
+        options = {"backend_options": '{"extra_body": {"one": 1}}', "analyst_options": '{"extra_body": {"two": 2}}'}
+        config = VerifierConfig(
+            "judge", "answer", url=judge.url, reasoning_tokens=9, analyst="judge", analyst_url=writer.url, **options
+        )
+        config.load().score("task", ["attempt"])
     assert [{"one", "two"} & set(api.posts[-1]) for api in (judge, writer)] == [{"one"}, {"two"}]
     with pytest.raises(ValueError, match="needs --analyst"):
-        Choice("judge", analyst_options='{"timeout": 5}')
+        VerifierConfig("judge", analyst_options='{"timeout": 5}')
 
 
 @pytest.mark.parametrize("finish", ["content_filter", "abort", "tool_calls", "SAFETY", "RECITATION"])

@@ -8,7 +8,7 @@ import traceback
 import pytest
 
 from llmv_rl import Verifier, VerifierError
-from llmv_rl.verifier import Choice
+from llmv_rl.verifier import VerifierConfig
 from support.fake_api import FakeApi, Reply, chat_api
 
 KEY = "0123456789abcdefghij"
@@ -26,17 +26,22 @@ BODIES = [
 
 
 @pytest.mark.parametrize("body", BODIES, ids=lambda body: next(iter(body)))
-@pytest.mark.parametrize("flag", ["options", "analyst_options"])
+@pytest.mark.parametrize("flag", ["backend_options", "analyst_options"])
 def test_a_flag_that_holds_a_key_is_refused_before_it_is_saved(body, flag):
     with pytest.raises(ValueError, match="holds a key") as raised:
-        Choice("judge", "http://127.0.0.1:1", analyst="writer", **{flag: json.dumps({"extra_body": body})})
+        VerifierConfig("judge", url="http://127.0.0.1:1", analyst="writer", **{flag: json.dumps({"extra_body": body})})
     assert KEY not in str(raised.value)
 
 
 def test_ordinary_fields_are_no_keys():
     body = {"prompt_cache_key": "run", "eos_token": "</s>", "max_tokens": 5, "user": "ann", "stop": ["key", "token"]}
     options = {"extra_body": body, "key_variables": ["MINE"], "tokenizer": "risk-assessment-model"}
-    assert Choice("judge", "http://127.0.0.1:1", options=json.dumps(options)).call()[1].items() >= options.items()
+    assert (
+        VerifierConfig("judge", url="http://127.0.0.1:1", backend_options=json.dumps(options))
+        .backend_arguments()
+        .items()
+        >= options.items()
+    )
 
 
 @pytest.mark.parametrize("body", BODIES[:4], ids=lambda body: next(iter(body)))
@@ -55,10 +60,12 @@ def test_a_key_in_extra_body_is_sent_and_in_no_log_error_pickle_or_cache(body, t
 
 def test_a_variables_name_stands_for_the_key_in_a_flag_and_a_pickle(monkeypatch):
     with FakeApi(chat_api()) as api:
-        choice = Choice("judge", api.url, options='{"extra_body": {"api_key": "$UPSTREAM"}}')
+        config = VerifierConfig(
+            "judge", "answer", url=api.url, backend_options='{"extra_body": {"api_key": "$UPSTREAM"}}'
+        )
         with pytest.raises(ValueError, match=r"extra_body\.api_key names a variable that is not set"):
-            choice.load("answer")
+            config.load()
         monkeypatch.setenv("UPSTREAM", KEY)
-        stored = pickle.dumps(choice.load("answer"))
+        stored = pickle.dumps(config.load())
         pickle.loads(stored).score("task", ["one"])
     assert [body["api_key"] for body in api.posts] == [KEY, KEY] and KEY.encode() not in stored

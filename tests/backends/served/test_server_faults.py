@@ -14,7 +14,7 @@ import pytest
 from llmv_rl import RewardModel, Trajectory, Verifier, VerifierError
 from llmv_rl.backends.served import retrying
 from llmv_rl.errors import VerifierWarning
-from llmv_rl.verifier.choice import analyst_of
+from llmv_rl.verifier import VerifierConfig
 from support.fake_api import FakeApi, Reply, chat_api, chat_reply
 from support.servers import free_port
 
@@ -132,7 +132,7 @@ def test_a_refusal_ends_the_retries_of_the_other_requests():
 def test_an_analyst_is_never_sent_the_verifiers_key(monkeypatch):
     monkeypatch.setenv("LLMV_API_KEY", KEY)
     with FakeApi(chat_api()) as api:
-        analyst = analyst_of("judge", api.url, 0)
+        analyst = VerifierConfig("any", reasoning_tokens=9, analyst="judge", analyst_url=api.url).load_analyst()
         analyst.connect()
         monkeypatch.setenv("LLMV_ANALYST_API_KEY", "its-own")
         pickle.loads(pickle.dumps(analyst)).connect()

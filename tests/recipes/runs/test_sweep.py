@@ -1,6 +1,5 @@
 """The shipped sweep files, and `llmv sweep` on a small program that keeps a run folder as the recipes do."""
 
-import dataclasses
 import os
 import signal
 import subprocess
@@ -11,11 +10,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from llmv_recipes.common.settings import parse_settings
 from llmv_recipes.dsrl.settings import Settings
 from llmv_recipes.grpo import settings as grpo_settings
+from llmv_recipes.runs.settings import parse_settings
 from llmv_recipes.runs.sweep_file import read_grid
 from llmv_rl.cli import main
+from llmv_rl.flags import default_options
 
 ROOT = Path(__file__).parents[3]
 SHIPPED = sorted((ROOT / "wandb_configs").glob("*.yaml"))
@@ -67,13 +67,13 @@ def test_every_run_of_a_shipped_sweep_is_valid_for_its_recipe(file, monkeypatch)
     sweep = yaml.safe_load(file.read_text())
     recipe = Path(sweep["program"]).stem
     kind = {"grpo_math": grpo_settings.GrpoSettings, "dsrl_libero": Settings}[recipe]
-    assert sweep["parameters"].keys() <= {field.name for field in dataclasses.fields(kind)}
+    assert sweep["parameters"].keys() <= default_options(kind).keys()
     assert sweep["metric"]["name"] == {"grpo_math": "eval/accuracy", "dsrl_libero": "eval/success"}[recipe]
     runs = read_grid(file, [f"wandb={sweep['parameters']['wandb']['value']}"], Path("runs"))
-    parsed = [parse_settings(kind, recipe, run.flags) for run in runs]
+    parsed = [parse_settings(kind, run.flags) for run in runs]
     assert len(set(map(repr, parsed))) == len({run.folder for run in runs}) == len(runs)
     assert all(settings.wandb for settings in parsed)
-    assert all(settings.repeats <= 2 or settings.reasoning_tokens for settings in parsed)  # Or they cannot differ.
+    assert all(each.verifier.repeats <= 2 or each.verifier.reasoning_tokens for each in parsed)  # Or all are alike.
     assert len({settings.seed for settings in parsed}) == {"grpo_math": 3, "dsrl_libero": 5}[recipe]
 
 

@@ -1,17 +1,45 @@
-"""Ctrl-C and a scheduler's SIGTERM as a request to save and stop."""
+"""A recipe and its terminal: messages, one-line errors, and Ctrl-C as a request to save and stop."""
 
 import signal
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
+from typing import NoReturn
+
+from llmv_rl import VerifierError
+
+from .folder import is_main_process
 
 EXIT_STATUS = 130
 # A launcher passes the terminal's signal on, so one key press can arrive twice.
 _ECHO_SECONDS = 1.0
 
 
+def say(message: str) -> None:
+    """Print a message once, however many processes there are."""
+    if is_main_process():
+        print(message, flush=True)
+
+
+def fail(message: str) -> NoReturn:
+    """Print an error as one line, and exit with status 2."""
+    print("error:", " ".join(message.split()), file=sys.stderr, flush=True)
+    raise SystemExit(2)
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    """Report bad input with `fail`, in place of a traceback."""
+    try:
+        yield
+    except (ValueError, OSError, ModuleNotFoundError, VerifierError) as error:
+        fail(str(error))
+
+
 class StopRequest:
-    """While this is entered, the first signal only sets `requested`. A second Ctrl-C stops at once."""
+    """While this is entered, the first SIGINT or SIGTERM only sets `requested`. A second Ctrl-C stops at once."""
 
     def __init__(self) -> None:
         self._requested_at: float | None = None

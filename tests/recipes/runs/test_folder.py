@@ -1,23 +1,15 @@
 import json
 import subprocess
 import sys
-from dataclasses import dataclass
 
 import pytest
 
 from llmv_recipes.runs.folder import RunFolder
 
 
-@dataclass(frozen=True)
-class Toy:
-    output_dir: str
-    preset: str = "cpu"
-    seed: int = 0
-
-
 @pytest.fixture
 def open_folder(tmp_path):
-    return lambda: RunFolder("toy", Toy(str(tmp_path / "run")))
+    return lambda: RunFolder(tmp_path / "run", "toy", {"seed": 0})
 
 
 def test_a_second_run_is_refused_whenever_it_began_and_changes_nothing(open_folder):

@@ -1,1 +1,0 @@
-"""What every recipe shares: flags, the run folder and interrupts."""
