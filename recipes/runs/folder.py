@@ -179,7 +179,7 @@ def read_config(folder: Path) -> dict[str, Any] | None:
     try:
         return None if config is None else migrate(config)
     except ValueError as error:
-        raise ValueError(f"{folder} cannot be opened as a run: {error}") from None
+        raise ValueError(f"{folder} cannot be opened: {error}") from None
 
 
 def fixed_settings(settings: Mapping[str, Any], may_change: Collection[str]) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def migrate(config: Mapping[str, Any]) -> Values:
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise ValueError(f"it was written by a newer llmv-rl (format {version})")
     if not isinstance(version, int) or not isinstance(config.get("settings"), dict):
-        raise ValueError("its config.json has no valid format_version or settings")
+        raise ValueError("it is no run: its config.json has no valid format_version or settings")
     migrated = _from_format_1(config) if version == 1 else dict(config)
     return {"defaults": {}, "incidental": [], "file_digests": {}} | migrated
 
