@@ -25,7 +25,11 @@ MARKER = re.compile(r"<[^\s<>]{1,40}>|\[/?[A-Z_]{2,40}\]")
 QUESTION, THOUGHT, REPLY, FOLLOW_UP = "ProbeQuestion", "ProbeThought", "ProbeReply", "ProbeFollowUp"
 _ASKED = {"role": "user", "content": QUESTION}
 _REPLIED = {"role": "assistant", "content": REPLY}
-_CALL = {"type": "function", "id": "probecall", "function": {"name": "probe", "arguments": {"key": "value"}}}
+PROBE_CALL: dict[str, Any] = {
+    "type": "function",
+    "id": "probecall",
+    "function": {"name": "probe", "arguments": {"key": "value"}},
+}
 
 # Only for a template that shows nothing of its model's thinking. Added tokens are then all that there is to go on.
 _THINKING_TOKEN = re.compile(r"\W+(?:\w+:)?(?:start_|begin_|(?P<ends>end_))?(?:of_)?th(?:ink|inking|ought)\W+", re.I)
@@ -105,7 +109,7 @@ class ChatTemplate:
     """A policy's chat template and control tokens. Get one with `ChatTemplate.of`."""
 
     def __init__(self, processor: Any, template_kwargs: Mapping[str, Any]) -> None:
-        self._processor = processor
+        self._processor = processor  # Held, so that no other object takes the id under which this is cached.
         is_tokenizer = hasattr(processor, "all_special_ids")
         self.tokenizer = processor if is_tokenizer else getattr(processor, "tokenizer", processor)
         self._renderer = processor if getattr(processor, "chat_template", None) else self.tokenizer
@@ -127,7 +131,7 @@ class ChatTemplate:
         if isinstance(prompt, str):
             text = prompt
         else:
-            text = self.render(prompt, add_generation_prompt=True) or self.render([_ASKED], add_generation_prompt=True)
+            text = self.render(prompt, add_generation_prompt=True) or self.generation_prompt
         if text.rstrip().endswith(self.markup.opening):
             return True
         if not self.header or self.header not in text:
@@ -156,11 +160,16 @@ class ChatTemplate:
         return self._apply(messages, add_generation_prompt=add_generation_prompt, **options)
 
     @cached_property
+    def generation_prompt(self) -> str:
+        """All that the template writes after the user's words, before the policy starts."""
+        return self._after_question([], add_generation_prompt=True)
+
+    @cached_property
     def header(self) -> str:
         """What stands between the user's words and the policy's, less any markup of thinking."""
-        tails = [*self._generation_prompts, self._after_question([_REPLIED]).partition(REPLY)[0]]
-        shared = commonprefix([tail for tail in tails if tail])  # noqa: RUF071 (these are no paths)
-        return re.sub(r"</?think>.*|<[^\s>]*\Z", "", shared, flags=re.DOTALL)
+        waiting = self._after_question([], add_generation_prompt=True, enable_thinking=True)
+        replied = self._after_question([_REPLIED], enable_thinking=True).partition(REPLY)[0]
+        return re.sub(r"</?think>.*", "", shared_start(waiting, replied), flags=re.DOTALL)
 
     @cached_property
     def stops(self) -> list[str]:
@@ -187,7 +196,7 @@ class ChatTemplate:
         blocks = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": REPLY}]
         fields = [{key: THOUGHT} for key in ("reasoning_content", "thinking", "reasoning")]
         replies = [_REPLIED | field for field in fields] + [{"role": "assistant", "content": blocks}]
-        calls = [{"role": "assistant", "content": "", "tool_calls": [_CALL]} | field for field in fields]
+        calls = [{"role": "assistant", "content": "", "tool_calls": [PROBE_CALL]} | field for field in fields]
         for message in replies + calls:
             before, found, after = self._after_question([message], enable_thinking=True).partition(THOUGHT)
             opening = before.removeprefix(self.header).strip()
@@ -203,11 +212,11 @@ class ChatTemplate:
 
     def _markup_of_skipped_thinking(self) -> Tags | None:
         """With thinking switched off, a template may write an empty thought for the model."""
-        for prompt in self._generation_prompts:
-            empty_thought = prompt.removeprefix(self.header).strip()
-            markers = MARKER.findall(empty_thought)
-            if len(markers) == 2 and empty_thought.endswith(markers[1]):
-                return Tags(empty_thought.removesuffix(markers[1]).strip(), markers[1])
+        prompt = self._after_question([], add_generation_prompt=True, enable_thinking=False)
+        empty_thought = prompt.removeprefix(self.header).strip()
+        markers = MARKER.findall(empty_thought)
+        if prompt.startswith(self.header) and len(markers) == 2 and empty_thought.endswith(markers[1]):
+            return Tags(empty_thought.removesuffix(markers[1]).strip(), markers[1])
         return None
 
     def _markup_of_removed_thinking(self) -> Tags | None:
@@ -232,10 +241,6 @@ class ChatTemplate:
         if len(openings) == len(closings) == 1:
             return Tags(openings[0], closings[0])
         return None
-
-    @cached_property
-    def _generation_prompts(self) -> list[str]:
-        return [self._after_question([], add_generation_prompt=True, enable_thinking=on) for on in (True, False)]
 
     @cached_property
     def _wants_blocks(self) -> bool:
@@ -282,8 +287,12 @@ def any_of(strings: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
+def shared_start(first: str, second: str) -> str:
+    """What both texts begin with, less any marker that they share only in part."""
+    return re.sub(r"<[^\s>]*\Z", "", commonprefix([first, second]))  # noqa: RUF071 (these are no paths)
+
+
 def _cache_key(tokenizer: Any, template_kwargs: Mapping[str, Any]) -> tuple[int, str, str]:
-    # The cached template holds its tokenizer, so no other object can take that id.
     return id(tokenizer), str(getattr(tokenizer, "chat_template", None)), repr(template_kwargs)
 
 
