@@ -13,13 +13,13 @@ from llmv_rl.backends.local.loading import ModelSource
 
 from ..runs import machine
 from ..runs.checks import Caution, Checks, Unchecked
-from ..runs.machine import GIB, has_card
-from ..runs.models import Model, check_dataset, local_model, verifier_checks
+from ..runs.machine import GIB, has_gpu
+from ..runs.models import Model, check_dataset, check_nvcc_for, local_model, verifier_checks
 from .settings import STAND_IN, Settings
 
 OLDEST_LEROBOT = "0.7.1"
 SIMULATOR = ["libero", "robosuite", "mujoco", "gymnasium", "stable_baselines3", "imageio", "matplotlib"]
-# An estimate of the activations on a card: a pass of frames through an 8B verifier, and a batch through pi-zero.
+# An estimate of the activations on a GPU: a pass of frames through an 8B verifier, and a batch through pi-zero.
 WORKING_BYTES = 8 * GIB
 SIMULATOR_BYTES = GIB
 # Two 64 px pictures and a few numbers, or the numbers alone.
@@ -27,30 +27,41 @@ TRANSITION_BYTES = {"pixels": 2 * 64 * 64 * 3 + 256, "objects": 256}
 
 
 def checks(settings: Settings, folder: Path) -> Checks:
-    run = _Run(settings, folder)
-    found = {"card": run.check_card, "packages": run.check_packages, "compiler": run.check_compiler}
-    found |= {"renderer": run.check_renderer, "meshes": run.check_meshes}
+    """Return the checks by name, in order. The later ones use what the earlier ones found of the models."""
+    run = _PlannedRun(settings, folder)
+    found = {
+        "card": run.check_gpu,
+        "packages": run.check_packages,
+        "compiler": run.check_compiler,
+        "nvcc": lambda: check_nvcc_for(run.verifier_config),
+        "renderer": run.check_renderer,
+        "meshes": run.check_meshes,
+    }
     if run.policy:
-        found |= {"lerobot": _check_lerobot, "pi-zero": run.policy.check, "tokenizer": run.check_tokenizer}
+        found["lerobot"] = _check_lerobot
+        found["pi-zero"] = run.policy.check
+        found["tokenizer"] = run.check_tokenizer
         found["textures"] = run.check_textures
     if run.verifier_config:
         found |= verifier_checks(run.verifier_config, run.verifier, frames=True)
     return found | {"memory": run.check_memory, "disk": run.check_disk, "kernels": run.check_kernels}
 
 
-class _Run:
+class _PlannedRun:
+    """The models that a run would load, and where."""
+
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.settings, self.folder = settings, folder
         self.policy = None if settings.policy == STAND_IN else Model(settings.policy)
         self.verifier_config = settings.verifier if settings.weight and settings.has_model else None
         self.verifier = local_model(self.verifier_config) if self.verifier_config else None
         self.verifier_device = settings.verifier.device or settings.device
-        self.wants_card = settings.device.startswith("cuda")
+        self.wants_gpu = settings.device.startswith("cuda")
 
-    def check_card(self) -> str:
-        cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-        devices = ["cpu", "cuda", *cards] if cards else ["cpu"]
-        found = machine.check_card() if self.wants_card and has_card() else "this run uses the CPU"
+    def check_gpu(self) -> str:
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        devices = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
+        found = machine.check_gpu() if self.wants_gpu and has_gpu() else "this run uses the CPU"
         if (device := self.settings.device) not in devices:
             raise ValueError(f"this machine has no device {device}: use --preset cpu, or --device {devices[-1]}")
         return found
@@ -59,7 +70,7 @@ class _Run:
         return machine.check_packages({"libero": SIMULATOR} | ({"wandb": ["wandb"]} if self.settings.wandb else {}))
 
     def check_compiler(self) -> str | None:
-        if not (self.verifier and self.verifier_device.startswith("cuda") and has_card()):
+        if not (self.verifier and self.verifier_device.startswith("cuda") and has_gpu()):
             return None
         try:
             return machine.check_compiler()
@@ -73,7 +84,7 @@ class _Run:
 
         find_task(self.settings.suite, self.settings.task)  # This loads the other GL libraries too.
         name = gl.renderer_name(self.settings.card)
-        if self.wants_card and gl.is_software(name):
+        if self.wants_gpu and gl.is_software(name):
             raise Caution(
                 f"frames will be drawn in software, by {name}, which is slow; install NVIDIA's EGL library "
                 "(libnvidia-gl on Ubuntu), or start the container with NVIDIA_DRIVER_CAPABILITIES=all"
@@ -117,7 +128,7 @@ class _Run:
         simulators = min(self.settings.eval_batch_size, self.settings.eval_episodes) * SIMULATOR_BYTES
         on_cpu = held.pop(torch.device("cpu"), 0)
         fix = "move the verifier with --verifier-device or --verifier-url, or choose a smaller --verifier"
-        found = [machine.check_memory(card, weights, WORKING_BYTES, fix) for card, weights in held.items()]
+        found = [machine.check_memory(gpu, weights, WORKING_BYTES, fix) for gpu, weights in held.items()]
         fix = "lower --eval-batch-size, or choose smaller models"
         return "; ".join([*found, machine.check_memory(torch.device("cpu"), on_cpu, simulators, fix)])
 
@@ -140,7 +151,7 @@ class _Run:
             return ModelSource(self.settings.verifier.model, device, self.settings.verifier.dtype)
         except ValueError:
             if device == self.settings.device and device != "cpu" and not torch.cuda.is_available():
-                raise Unchecked("it needs a card") from None
+                raise Unchecked("it needs a GPU") from None
             raise
 
 

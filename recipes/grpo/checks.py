@@ -12,8 +12,8 @@ from llmv_rl.tables import SUFFIXES
 
 from ..runs import machine
 from ..runs.checks import Caution, Checks, Unchecked
-from ..runs.machine import GIB, gib, has_card
-from ..runs.models import Model, check_dataset, local_model, verifier_checks
+from ..runs.machine import GIB, gib, has_gpu
+from ..runs.models import Model, check_dataset, check_nvcc_for, local_model, verifier_checks
 from . import memory
 from .own_task import own_function, trainer_arguments
 from .precision import resolve_dtype
@@ -26,62 +26,81 @@ VLLM_OVERHEAD = 2 * GIB
 
 
 def checks(settings: GrpoSettings, folder: Path) -> Checks:
-    run = _Run(settings, folder)
-    found = {"card": run.check_card, "packages": run.check_packages, "compiler": run.check_compiler}
-    found |= {"generation": run.check_generation, "policy": run.policy.check, "thinking": run.check_thinking}
-    found["training data"] = lambda: _check_data(settings.train_data)
-    found["held-out data"] = lambda: _check_data(settings.eval_data) if settings.eval_size else None
-    found["own task"] = lambda: _check_own_task(settings)
-    if run.verifier_config:
-        found |= verifier_checks(run.verifier_config, run.verifier, frames=False)
-    return found | {"memory": run.check_memory, "disk": run.check_disk, "kernels": run.check_kernels}
+    """Return the checks by name, in order. The later ones use what the earlier ones found of the models."""
+    run = _PlannedRun(settings, folder)
+    return {
+        "card": run.check_gpu,
+        "packages": run.check_packages,
+        "compiler": run.check_compiler,
+        "nvcc": lambda: check_nvcc_for(run.verifier_config, settings.use_vllm),
+        "generation": run.check_generation,
+        "policy": run.policy.check,
+        "thinking": run.check_thinking,
+        "training data": lambda: _check_data(settings.train_data),
+        "held-out data": lambda: _check_data(settings.eval_data) if settings.eval_size else None,
+        "own task": lambda: _check_own_task(settings),
+        **(verifier_checks(run.verifier_config, run.verifier, frames=False) if run.verifier_config else {}),
+        "memory": run.check_memory,
+        "disk": run.check_disk,
+        "kernels": run.check_kernels,
+    }
 
 
-class _Run:
+class _PlannedRun:
+    """The models that a run would load, and where."""
+
     def __init__(self, settings: GrpoSettings, folder: Path) -> None:
-        self.settings, self.folder, self.policy = settings, folder, Model(settings.model)
-        self.verifier_config = settings.verifier if settings.beta and settings.verifier.model != SELF else None
-        self.verifier = local_model(self.verifier_config) if self.verifier_config else None
-        self.scorer = self.policy if settings.beta and settings.verifier.model == SELF else self.verifier
-        self.models = [self.policy, *filter(None, [self.verifier])]
-        self.dtype: torch.dtype = getattr(torch, resolve_dtype(settings))
-        self.on_card, self.meant_for_a_card = torch.cuda.is_available(), settings.preset in ("gpu", "paper")
-        rank = int(os.environ.get("LOCAL_RANK", 0))
-        self.device = torch.device(f"cuda:{rank % torch.cuda.device_count()}" if self.on_card else "cpu")
+        self.settings = settings
+        self.folder = folder
+        self.policy = Model(settings.model)
 
-    def check_card(self) -> str:
-        if not (self.on_card or self.meant_for_a_card):
+        judges_itself = settings.beta > 0 and settings.verifier.model == SELF
+        self.verifier_config = settings.verifier if settings.beta > 0 and not judges_itself else None
+        self.verifier = local_model(self.verifier_config) if self.verifier_config else None
+        self.scorer = self.policy if judges_itself else self.verifier  # The model that scores in this process.
+        self.models = [self.policy, self.verifier] if self.verifier else [self.policy]
+
+        self.dtype: torch.dtype = getattr(torch, resolve_dtype(settings))
+        self.on_gpu = torch.cuda.is_available()
+        self.meant_for_a_gpu = settings.preset in ("gpu", "paper")
+        rank = int(os.environ.get("LOCAL_RANK", 0))
+        self.device = torch.device(f"cuda:{rank % torch.cuda.device_count()}" if self.on_gpu else "cpu")
+
+    def check_gpu(self) -> str:
+        if not (self.on_gpu or self.meant_for_a_gpu):
             return "this run uses the CPU"
         try:
-            found = machine.check_card()
+            found = machine.check_gpu()
         except LookupError as error:
             raise Caution(
                 f"{error}, so the {self.settings.preset} preset would run on the CPU; try --preset cpu"
             ) from None
-        if (processes := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > (cards := torch.cuda.device_count()):
-            raise ValueError(f"{processes} processes need a card each; launch with --num_processes {cards}")
+        processes, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+        if processes > gpus:
+            raise ValueError(f"{processes} processes need a GPU each; launch with --num_processes {gpus}")
         return found
 
     def check_packages(self) -> str:
         extras = {"grpo": ["trl", "peft", "accelerate", "datasets", "math_verify", "tqdm"]}
-        extras |= {
-            name: [name] for name, used in [("vllm", self.settings.use_vllm), ("wandb", self.settings.wandb)] if used
-        }
+        if self.settings.use_vllm:
+            extras["vllm"] = ["vllm"]
+        if self.settings.wandb:
+            extras["wandb"] = ["wandb"]
         return machine.check_packages(extras)
 
     def check_compiler(self) -> str | None:
-        """On a card, TRL's loss is a Triton kernel."""
-        return machine.check_compiler() if self.on_card or (self.meant_for_a_card and has_card()) else None
+        """On a GPU, TRL's loss is a Triton kernel."""
+        return machine.check_compiler() if self.on_gpu or (self.meant_for_a_gpu and has_gpu()) else None
 
     def check_generation(self) -> str:
         if not self.settings.use_vllm:
-            if self.on_card and self.meant_for_a_card:
+            if self.on_gpu and self.meant_for_a_gpu:
                 raise Caution("transformers generates several times slower than vLLM; give --use-vllm to a new run")
             return "with transformers"
         if find_spec("vllm") is None:
             raise Unchecked("it needs vllm; --use-vllm false generates with transformers")
-        if not self.on_card:
-            raise ValueError("vLLM needs a card that PyTorch can use; give --use-vllm false")
+        if not self.on_gpu:
+            raise ValueError("vLLM needs a GPU that PyTorch can use; give --use-vllm false")
         return "with vLLM"
 
     def check_thinking(self) -> str | None:
@@ -99,25 +118,25 @@ class _Run:
         held = sum(model.loaded_bytes(self.dtype) for model in self.models)
         phases = [memory.training_bytes(config, settings, itemsize)]
         fix = "choose a smaller --model, or --preset cpu"
-        if self.on_card:
+        if self.on_gpu:
             fix = f"lower --micro-batch-size, --max-new-tokens or --vllm-memory, or {fix}"
-            phases += [memory.scoring_bytes(self.scorer.text_config, settings, itemsize)] if self.scorer else []
+        if self.on_gpu and self.scorer:
+            phases.append(memory.scoring_bytes(self.scorer.text_config, settings, itemsize))
         if not settings.use_vllm:
             phases.append(memory.generating_bytes(config, settings, itemsize))
-        elif self.on_card:
+        elif self.on_gpu:
             held += self._vllms_share()
         return machine.check_memory(self.device, held, max(phases), fix)
 
     def _vllms_share(self) -> float:
-        settings, total = self.settings, machine.card_memory(self.device)[1]
+        settings, total = self.settings, machine.gpu_memory(self.device)[1]
         longest = settings.max_problem_tokens + settings.max_new_tokens
         # vLLM keeps a checkpoint's own half precision, and halves a float32 one.
-        least = self.policy.loaded_bytes(torch.bfloat16) + longest * memory.cache_bytes_a_token(
-            self.policy.text_config, 2
-        )
+        cache = longest * memory.cache_bytes_a_token(self.policy.text_config, torch.bfloat16.itemsize)
+        least = self.policy.loaded_bytes(torch.bfloat16) + cache
         if (share := settings.vllm_memory * total) < least:
             raise ValueError(
-                f"vLLM gets {gib(share)} of the card, and its copy of the policy needs {gib(least + VLLM_OVERHEAD)}; "
+                f"vLLM gets {gib(share)} of the GPU, and its copy of the policy needs {gib(least + VLLM_OVERHEAD)}; "
                 "raise --vllm-memory, choose a smaller --model, or give --use-vllm false"
             )
         return share
@@ -128,7 +147,7 @@ class _Run:
         return machine.check_disk(sum(model.to_download for model in self.models), self.folder, checkpoints)
 
     def check_kernels(self) -> str | None:
-        if not (self.scorer and self.on_card):
+        if not (self.scorer and self.on_gpu):
             return None
         return machine.check_kernels(self.device, self.dtype, self.scorer.text_config)
 

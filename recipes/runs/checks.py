@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
-from .folder import is_main_process
+from .console import say
 
 SKIP_VARIABLE = "LLMV_SKIP_CHECKS"
 
@@ -31,6 +31,7 @@ class Finding(NamedTuple):
 
 
 def findings(checks: Checks) -> Iterator[Finding]:
+    """Run the checks in order, and yield what each one that applies found."""
     waived = {name.strip().lower() for name in os.environ.get(SKIP_VARIABLE, "").split(",")}
     for name, check in checks.items():
         try:
@@ -47,11 +48,11 @@ def findings(checks: Checks) -> Iterator[Finding]:
 
 
 def require(checks: Checks) -> None:
-    """Exits with status 2 if any check fails, once all have run."""
+    """Run all the checks, print the warnings and errors, and exit with status 2 if there was an error."""
     failed = False
     for finding in findings(checks):
-        if finding.status == "warning" and is_main_process():
-            print(finding, flush=True)
+        if finding.status == "warning":
+            say(str(finding))
         elif finding.status == "error":
             failed = True
             print(finding, file=sys.stderr, flush=True)

@@ -40,7 +40,6 @@ class Run:
     seed: int
     settings: dict[str, Any]
     incidental: Sequence[str]
-    defaults: dict[str, Any]
     finished: bool
     metric: str
     unit: str
@@ -74,8 +73,7 @@ def read_runs(paths: Iterable[Path], metric: str | None, notes: list[str]) -> li
             comparable.append(run)
         else:
             notes.append(f"{run.folder} is left out: it has {run.metric} by {run.unit}, not {' by '.join(usual)}")
-    defaults = {name: value for run in comparable for name, value in run.defaults.items()}
-    return [replace(run, settings=run.settings | defaults | run.settings) for run in comparable]
+    return comparable
 
 
 def _run_folders(paths: Iterable[Path], notes: list[str]) -> Iterator[Folder]:
@@ -92,9 +90,7 @@ def _run_folders(paths: Iterable[Path], notes: list[str]) -> Iterator[Folder]:
         with archive:
             configs = sorted(name for name in archive.namelist() if name.rpartition("/")[2] == "config.json")
             if any(member.file_size > LARGEST_ARCHIVED_MIB * 2**20 for member in archive.infolist()):
-                notes.append(
-                    f"{path} is left out: it holds a file of over {LARGEST_ARCHIVED_MIB} MiB; unpack it"
-                )
+                notes.append(f"{path} is left out: it holds a file of over {LARGEST_ARCHIVED_MIB} MiB; unpack it")
             elif not configs:
                 notes.append(f"{path} is left out: it holds no config.json")
             else:
@@ -136,8 +132,7 @@ def _read_run(folder: Folder, metric: str | None, notes: list[str]) -> Run:
         folder=name,
         seed=config["seed"],
         settings=_settings(config),
-        incidental=list(config.get("incidental") or []),
-        defaults=dict(config.get("defaults") or {}),
+        incidental=config["incidental"],
         finished=finished,
         metric=metric,
         unit=unit,
@@ -156,12 +151,14 @@ def _read_config(folder: Folder) -> Row:
         if next(_shown(folder).glob("*/config.json"), None):
             raise ValueError(f"it is no run, but may hold some: give {folder}/*")
         raise ValueError("it is no run, having no config.json")
-    match parse_row(path.read_bytes()):
-        case None:
-            raise ValueError("its config.json is damaged, or holds no JSON object")
-        case dict(config) if isinstance(migrate(config).get("seed"), int):
-            return migrate(config)
-    raise ValueError("it is no run: its config.json has no valid format_version, seed or settings")
+    stored = parse_row(path.read_bytes())
+    if stored is None:
+        raise ValueError("its config.json is damaged, or holds no JSON object")
+    config = migrate(stored)
+    if not isinstance(config.get("seed"), int):
+        raise ValueError("it is no run: its config.json has no valid seed")
+    # Arms are named by their settings in the stored order, so the settings that the run lacked come last.
+    return config | {"settings": stored["settings"] | config["settings"]}
 
 
 def _settings(config: Row) -> dict[str, Any]:

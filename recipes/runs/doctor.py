@@ -1,4 +1,4 @@
-"""Says whether a run can start here, one line a check: `python -m llmv_recipes.runs.doctor RECIPE [ITS FLAGS]`."""
+"""Says whether a run can start here, one line a check: `llmv doctor RECIPE [ITS FLAGS]`."""
 
 import sys
 from collections.abc import Sequence
@@ -16,17 +16,21 @@ RECIPES = {"grpo_math": ("grpo", "GrpoSettings"), "dsrl_libero": ("dsrl", "Setti
 
 
 def main(argv: Sequence[str]) -> int:
+    if list(argv) in (["-h"], ["--help"]):
+        print(__doc__, f"The recipes are {' and '.join(RECIPES)}.", sep="\n")
+        return 0
     if not argv or argv[0] not in RECIPES:
         fail(f"name a recipe, {' or '.join(RECIPES)}, and then its flags")
-    package, kind = RECIPES[argv[0]]
+    package, class_name = RECIPES[argv[0]]
     # Only this recipe's, since the other's extra need not be installed.
-    flags, checks = (import_module(f"llmv_recipes.{package}.{name}") for name in ("settings", "checks"))
-    settings_class = getattr(flags, kind)
+    settings_class = getattr(import_module(f"llmv_recipes.{package}.settings"), class_name)
+    checks = import_module(f"llmv_recipes.{package}.checks").checks
     settings, run = open_run(settings_class, read_flags(settings_class, argv[1:]))
     errors = 0
-    for finding in findings(checks.checks(settings, run.path)):
+    for finding in findings(checks(settings, run.path)):
         print(finding, flush=True)
-        errors += finding.status == "error"
+        if finding.status == "error":
+            errors += 1
     print(f"The run cannot start: {errors} of the checks failed." if errors else "The run can start.")
     return 1 if errors else 0
 

@@ -1,4 +1,4 @@
-"""Checks of the machine: its card, compiler, packages, memory and disk."""
+"""Checks of the machine: its GPU, compiler, packages, memory and disk."""
 
 import os
 import shutil
@@ -21,49 +21,53 @@ from .checks import Caution
 
 GIB = 2**30
 OLDEST_DRIVER = 580  # for CUDA 13
+DEFAULT_NVCC = "/usr/local/cuda/bin/nvcc"
 # CUDA's context, cuBLAS's workspaces and what the allocator cannot reuse.
-CARD_OVERHEAD = 3 * GIB
+GPU_OVERHEAD = 3 * GIB
 
 
 def gib(size: float) -> str:
     return f"{size / GIB:.1f} GiB"
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     name: str
     driver: str
 
 
-def listed_cards() -> list[Card]:
+def listed_gpus() -> list[Gpu]:
+    """List the GPUs that the driver knows, whether or not PyTorch can use them."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
         return []
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     listing = subprocess.run(query, capture_output=True, text=True)
-    rows = [line.rpartition(", ") for line in listing.stdout.splitlines()] if listing.returncode == 0 else []
-    return [Card(name, driver) for name, _, driver in rows if driver[:1].isdigit()]
+    if listing.returncode:
+        return []
+    rows = [line.rpartition(", ") for line in listing.stdout.splitlines()]
+    return [Gpu(name, driver) for name, _, driver in rows if driver[:1].isdigit()]
 
 
-def has_card() -> bool:
-    """A card that PyTorch cannot use counts, so that its owner is told why and not given a CPU run."""
-    return torch.cuda.is_available() or bool(listed_cards())
+def has_gpu() -> bool:
+    """Whether there is a GPU. One that PyTorch cannot use counts, so that its owner is told why."""
+    return torch.cuda.is_available() or bool(listed_gpus())
 
 
 def avoid_cudnn_attention() -> None:
-    """It is the default on an H100, and plans anew for every shape. No two of our batches have the same."""
+    """Turn off cuDNN's attention. It is the default on an H100, and plans anew for each shape of batch."""
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
-def check_card() -> str:
-    """Raises `LookupError` if there is no card at all."""
+def check_gpu() -> str:
+    """Check that PyTorch can use the GPU. Raises `LookupError` if there is none at all."""
     if torch.cuda.is_available():
         name, (major, minor) = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
-        built_for = [int(each[3:].rstrip("af")) for each in torch.cuda.get_arch_list() if each.startswith("sm_")]
+        built_for = [int(arch[3:].rstrip("af")) for arch in torch.cuda.get_arch_list() if arch.startswith("sm_")]
         if built_for and 10 * major + minor < min(built_for):
-            raise ValueError(f"this PyTorch has no code for the {name}; use a newer card, or set CUDA_VISIBLE_DEVICES=")
+            raise ValueError(f"this PyTorch has no code for the {name}; use a newer GPU, or set CUDA_VISIBLE_DEVICES=")
         return f"{torch.cuda.device_count()} x {name}, with CUDA {torch.version.cuda}"
-    if not (cards := listed_cards()):
+    if not (gpus := listed_gpus()):
         raise LookupError("no CUDA device was found")
-    name, driver = cards[0]
+    name, driver = gpus[0]
     if int(driver.partition(".")[0]) < OLDEST_DRIVER:
         cause, fix = f"its driver, {driver}, is older than {OLDEST_DRIVER}", "update the driver"
     elif torch.version.cuda is None:
@@ -74,7 +78,7 @@ def check_card() -> str:
 
 
 def check_compiler() -> str:
-    """Triton builds a small Python extension on first use, and looks for a compiler in this order."""
+    """Check for the C compiler and headers with which Triton builds a small Python extension on first use."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     if not (compiler and shutil.which(compiler)):
         raise ValueError("Triton needs a C compiler; on Debian or Ubuntu, apt-get install gcc, or name one in CC")
@@ -86,7 +90,29 @@ def check_compiler() -> str:
     return f"{compiler} finds Python.h"
 
 
+def check_nvcc(for_a_server: bool) -> str | None:
+    """Check for CUDA's compiler. Without it vLLM can die at start-up, when FlashInfer compiles its kernels."""
+    if not has_gpu() or find_spec("flashinfer") is None:
+        return None
+    if find_spec("flashinfer_jit_cache") is not None:
+        return "FlashInfer's kernels are already built"
+    # FlashInfer looks in this order, and in no other place once a variable is set.
+    if toolkit := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        nvcc = shutil.which(f"{toolkit}/bin/nvcc")
+    else:
+        nvcc = shutil.which("nvcc") or shutil.which(DEFAULT_NVCC)
+    if nvcc:
+        return nvcc
+    if not for_a_server and os.environ.get("VLLM_USE_FLASHINFER_SAMPLER") == "0":
+        return "vLLM samples without FlashInfer"
+    way_round = "set VLLM_USE_FLASHINFER_SAMPLER=0"
+    if for_a_server:
+        way_round += " for vllm serve, and give it --gdn-prefill-backend triton"
+    raise Caution(f"vLLM may die at start-up, as nvcc was not found; install the CUDA toolkit, or {way_round}")
+
+
 def check_kernels(device: torch.device, dtype: torch.dtype, config: Any) -> str | None:
+    """Check that the local verifier's Triton kernels agree with plain PyTorch, for a model of this `config`."""
     if device.type != "cuda" or not torch.cuda.is_available() or not hasattr(config, "num_key_value_heads"):
         return None
     with warnings.catch_warnings(record=True) as raised:
@@ -99,7 +125,7 @@ def check_kernels(device: torch.device, dtype: torch.dtype, config: Any) -> str 
 
 
 def check_packages(extras: Mapping[str, Iterable[str]]) -> str:
-    """`extras` has the modules that the run needs, under the extra that installs them."""
+    """Check for the modules that the run needs, which `extras` lists under the extra that installs them."""
     missing = {name: extra for extra, modules in extras.items() for name in modules if find_spec(name) is None}
     if missing:
         install = f'pip install ".[{",".join(dict.fromkeys(missing.values()))}]"'
@@ -107,17 +133,20 @@ def check_packages(extras: Mapping[str, Iterable[str]]) -> str:
     return ", ".join(name for modules in extras.values() for name in modules)
 
 
-def card_memory(device: torch.device) -> tuple[int, int]:
-    """Free and total bytes."""
+def gpu_memory(device: torch.device) -> tuple[int, int]:
+    """Return a GPU's free and total bytes."""
     return torch.cuda.mem_get_info(device)
 
 
 def check_memory(device: torch.device, certain: float, working: float, fix: str) -> str:
-    """`certain` bytes are held for the whole run. `working` is an estimate of the most that comes on top."""
+    """Check for room for the `certain` bytes, which are held throughout, and an estimated `working` bytes more."""
     if device.type == "cuda":
-        room, place, working = card_memory(device)[0], f"{device} has free", working + CARD_OVERHEAD
+        room, _ = gpu_memory(device)
+        place = f"{device} has free"
+        working += GPU_OVERHEAD
     else:
-        room, place = psutil.virtual_memory().total + psutil.swap_memory().total, "this machine has"
+        room = psutil.virtual_memory().total + psutil.swap_memory().total
+        place = "this machine has"
     if certain > room:
         raise ValueError(f"the models need {gib(certain)}, more than the {gib(room)} that {place}; {fix}")
     if certain + working > room:
@@ -126,16 +155,19 @@ def check_memory(device: torch.device, certain: float, working: float, fix: str)
 
 
 def check_disk(downloads: int, run_folder: Path, checkpoints: int) -> str:
-    cache, runs = _existing(Path(constants.HF_HUB_CACHE)), _existing(run_folder)
+    """Check for room for so many bytes of downloads and of checkpoints."""
+    cache, runs = _nearest_existing(Path(constants.HF_HUB_CACHE)), _nearest_existing(run_folder)
     if downloads > (free := shutil.disk_usage(cache).free):
         raise ValueError(
             f"the downloads need {gib(downloads)} and {cache} has {gib(free)}; set HF_HOME to a larger disk"
         )
-    left = shutil.disk_usage(runs).free - (downloads if cache.stat().st_dev == runs.stat().st_dev else 0)
+    left = shutil.disk_usage(runs).free
+    if cache.stat().st_dev == runs.stat().st_dev:
+        left -= downloads
     if checkpoints > left:
         raise Caution(f"checkpoints may reach {gib(checkpoints)} and {runs} will have {gib(left)}; move --output-dir")
     return f"{gib(downloads)} to download, and up to {gib(checkpoints)} of checkpoints, with {gib(left)} to spare"
 
 
-def _existing(path: Path) -> Path:
+def _nearest_existing(path: Path) -> Path:
     return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())

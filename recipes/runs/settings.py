@@ -18,7 +18,7 @@ from llmv_rl.flags import Parser, add_options, default_options, flag, from_optio
 
 from .console import one_line_errors, say
 from .folder import RunFolder, as_flags, differences, file_digests, fixed_settings, read_config
-from .machine import has_card
+from .machine import has_gpu
 
 PRESETS = ("smoke", "cpu", "gpu", "paper")
 CONFIGS = Path(__file__).parent.parent / "configs"
@@ -139,7 +139,7 @@ def evaluation_folder(run: Path, given: str | None, name: str) -> Path:
 
 def _defaults(kind: type[RecipeSettings], flags: Values) -> Values:
     """What lies under the flags today."""
-    preset = flags.get("preset") or ("gpu" if has_card() else "cpu")
+    preset = flags.get("preset") or ("gpu" if has_gpu() else "cpu")
     return default_options(kind) | kind.preset_values(preset, flags) | {"preset": preset}
 
 

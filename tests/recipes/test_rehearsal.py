@@ -11,7 +11,7 @@ from qwen import EMBEDDINGS, WORDS, qwen_config, qwen_tokenizer, random_model, r
 
 from llmv_recipes.grpo.memory import scoring_bytes, training_bytes
 from llmv_recipes.grpo.settings import GrpoSettings
-from llmv_recipes.runs.machine import CARD_OVERHEAD, GIB
+from llmv_recipes.runs.machine import GIB, GPU_OVERHEAD
 from llmv_recipes.runs.settings import parse_settings
 from llmv_rl import Verifier
 from support.launch import ENVIRONMENT, launcher, metrics
@@ -87,4 +87,4 @@ def test_the_gpu_presets_peak_at_real_widths_fits_80_gb_and_the_doctors_estimate
     for measure, estimate in ((memory.measure_training, training_bytes), (memory.measure_scoring, scoring_bytes)):
         error = estimate(few, settings, 2) / measure(few, settings)
         assert 0.85 < error < 1.15
-        assert weights + estimate(whole, settings, 2) / error + CARD_OVERHEAD < (1 - settings.vllm_memory) * 79 * GIB
+        assert weights + estimate(whole, settings, 2) / error + GPU_OVERHEAD < (1 - settings.vllm_memory) * 79 * GIB

@@ -12,6 +12,10 @@ from huggingface_hub import constants
 GATED = object()
 
 
+def size_of(content):
+    return content if isinstance(content, int) else len(json.dumps(content))
+
+
 @contextlib.contextmanager
 def fake_hub(repositories, cache, monkeypatch):
     """Each repository is GATED, or maps its files to their JSON or, for weights, to their size. Yields the requests."""
@@ -20,17 +24,19 @@ def fake_hub(repositories, cache, monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             requests.append((self.command, self.path))
-            name, file = re.fullmatch(r"(?:/api/datasets)?/([^/]+/[^/]+)/(?:resolve/\w+/)?(.+)", self.path).groups()
+            name, file = re.fullmatch(r"(?:/api/\w+)?/([^/]+/[^/]+)/(?:resolve/\w+/)?(.+)", self.path).groups()
             files = repositories.get(name)
             if files is None or files is GATED:
                 return self.reply(401, {"X-Error-Code": "GatedRepo" if files else "RepoNotFound"})
             if file == "auth-check":
                 return self.reply(200, {})
+            if file.startswith("tree/"):
+                listing = [{"type": "file", "path": path, "size": size_of(files[path]), "oid": "0"} for path in files]
+                return self.reply(200, {"Content-Length": size_of(listing)}, json.dumps(listing).encode())
             if file not in files:
                 return self.reply(404, {"X-Error-Code": "EntryNotFound"})
             body = json.dumps(files[file]).encode()
-            size = files[file] if isinstance(files[file], int) else len(body)
-            self.reply(200, {"ETag": hashlib.sha256(body).hexdigest(), "Content-Length": size}, body)
+            self.reply(200, {"ETag": hashlib.sha256(body).hexdigest(), "Content-Length": size_of(files[file])}, body)
 
         do_HEAD = do_GET
 

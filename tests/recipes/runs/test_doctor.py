@@ -62,7 +62,7 @@ def h100(hub, monkeypatch):
     for name, value in (described | {"get_arch_list": ["sm_75", "sm_90", "sm_120"]}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value, **__: value)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: card.capability)
-    monkeypatch.setattr(machine, "card_memory", lambda device: (card.free, card.total))
+    monkeypatch.setattr(machine, "gpu_memory", lambda device: (card.free, card.total))
     monkeypatch.setattr(machine, "choose_kernels", lambda *_: choice.Kernels())
     for module in (machine, grpo_checks, dsrl_checks):
         monkeypatch.setattr(module, "find_spec", lambda name: None if name in card.missing else True)
@@ -107,7 +107,7 @@ def test_both_gpu_presets_pass_on_an_80_gb_card_and_no_weights_are_fetched(h100,
     assert all(line.startswith("ok") for name, line in grpo.items() if name != "exit"), grpo
     assert not any(str(line).startswith(("warning", "error")) for line in dsrl.values()), dsrl
     assert says(grpo["disk"], "ok", "15.3 GiB to download") and "self-check" in grpo["kernels"]
-    assert all(path.endswith(".json") or "auth-check" in path for method, path in hub.requests if method == "GET")
+    assert all(path.endswith(".json") or path.startswith("/api/") for _, path in hub.requests)
 
 
 def test_an_old_driver_is_named_and_does_not_get_the_cpu_preset(hub, ask, ask_dsrl, tmp_path, monkeypatch):
@@ -137,6 +137,20 @@ def test_a_missing_compiler_or_header_stops_grpo_and_slows_dsrl(h100, ask, ask_d
     monkeypatch.setenv("CC", "no-such-compiler")
     assert says(ask("grpo_math")["compiler"], "error", "install gcc")
     assert says(ask_dsrl()["compiler"], "warning", "install gcc")
+
+
+def test_a_missing_nvcc_is_named_where_vllm_would_compile(h100, ask, tmp_path, monkeypatch):
+    h100.missing.add("flashinfer_jit_cache")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("LLMV_SKIP_CHECKS", "server,policy")
+    assert says(ask("grpo_math")["nvcc"], "warning", "CUDA toolkit", "VLLM_USE_FLASHINFER_SAMPLER=0")
+    assert "nvcc" not in ask("grpo_math", "--use-vllm=false")
+    monkeypatch.setenv("VLLM_USE_FLASHINFER_SAMPLER", "0")
+    assert says(ask("grpo_math")["nvcc"], "ok")
+    assert says(ask("grpo_math", "--preset=paper")["nvcc"], "warning", "--gdn-prefill-backend triton")
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "nvcc").touch(0o755)
+    assert says(ask("grpo_math", "--preset=paper")["nvcc"], "ok", "bin/nvcc")
 
 
 def test_every_failure_is_listed_by_the_doctor_and_by_the_recipe(h100, hub, ask, monkeypatch, capsys):
@@ -211,7 +225,7 @@ def test_the_paper_preset_needs_its_server_and_gemini_has_its_dates(h100, ask, m
     with FakeApi(chat_api(model="Qwen/Qwen3.6-35B-A3B")) as api:
         assert says(ask(*paper, f"--verifier-url={api.url}")["server"], "ok", api.url)
         assert says(ask(*paper, f"--verifier-url={api.url}", "--verifier=other")["server"], "error", "no model 'other'")
-    assert says(ask(*paper, f"--verifier-url={api.url}")["server"], "error", "docs/servers.md")
+    assert says(ask(*paper, f"--verifier-url={api.url}")["server"], "error", "docs/served-judges.md")
     assert "server" not in ask(*paper, "--beta=0")
     monkeypatch.setenv("LLMV_SKIP_CHECKS", "server")
     gemini = ask(*paper, "--verifier=gemini-2.5-flash", "--verifier-url=")
