@@ -27,11 +27,18 @@ _ADDED: dict[str, Values] = {
 # The first runs did not store their preset's values. These are the ones that are different today.
 _FIRST_TOURNAMENT = {"mode": "tournament", "schedule": "pivot", "pivots": 2, "aggregation": "least_squares"}
 _FIRST_GRPO = _FIRST_TOURNAMENT | {"criteria": "math", "scale": "letters"}
+_FIRST_GENERATION = {
+    "thinking": True,
+    "max_new_tokens": 512,
+    "use_vllm": False,
+    "vllm_memory": 0.35,
+    "micro_batch_size": 8,
+}
 _FIRST_DSRL = {"criteria": "robot", "scale": "letters", "shaping": "additive"}
 _FIRST_PRESETS: dict[tuple[str, str], Values] = {
     ("grpo_math", "smoke"): _FIRST_GRPO | {"criteria": "answer", "pivots": 1},
     ("grpo_math", "cpu"): _FIRST_GRPO | {"mode": "outcome", "criteria": "short_answer", "scale": "yes_no"},
-    ("grpo_math", "gpu"): _FIRST_GRPO | {"thinking": True, "max_new_tokens": 512, "use_vllm": False},
+    ("grpo_math", "gpu"): _FIRST_GRPO | _FIRST_GENERATION,
     ("grpo_math", "paper"): _FIRST_GRPO | {"aggregation": "wins", "verifier": "gemini-2.5-flash", "verifier_url": None},
     ("dsrl_libero", "smoke"): _FIRST_DSRL,
     ("dsrl_libero", "cpu"): _FIRST_DSRL,
