@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from llmv_envs.math.generated import generated_problems
-from llmv_envs.math.problems import COLUMNS
+from llmv_envs.math.problems import COLUMNS, generated_problems
 from llmv_rl import RewardModel, Trajectory, Verifier
 from llmv_rl.backends.base import Prompt, Reading
 from llmv_rl.scale import Scale

@@ -1,23 +1,31 @@
 """Samples and labels a policy's completions: `python -m llmv_recipes.sample_rollouts OUTPUT [GRPO'S FLAGS]`."""
 
 import argparse
-import json
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from llmv_rl.errors import check_count, needs_extra
+from llmv_rl.files import JsonlLog
 
 with needs_extra("grpo"):
     import torch
     from tqdm.auto import tqdm
-    from transformers import AutoModelForCausalLM, TrainerState, set_seed
+    from transformers import TrainerState, set_seed
 
     from llmv_recipes.grpo.data import load_data
-    from llmv_recipes.grpo.policy import load_tokenizer, stop_token_ids, unpadded, use_the_cores
-    from llmv_recipes.grpo.precision import resolve_dtype
-    from llmv_recipes.grpo.rewards import correctness_of, graded_outside_training
+    from llmv_recipes.grpo.policy import (
+        Batch,
+        Problem,
+        as_batch,
+        generate,
+        load_base_model,
+        load_tokenizer,
+        prompt_ids,
+        set_threads,
+    )
+    from llmv_recipes.grpo.rewards import build_checker, grade_outside_training
     from llmv_recipes.grpo.rollouts import labelled_rows
     from llmv_recipes.grpo.settings import GrpoSettings
     from llmv_recipes.runs.console import one_line_errors, say
@@ -34,71 +42,49 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def main(argv: Sequence[str]) -> None:
     flags = read_flags(GrpoSettings, argv, add_flags)
-    args, settings = argparse.Namespace(**flags), new_settings(GrpoSettings, flags)
+    settings = new_settings(GrpoSettings, flags)
+    output, wanted = flags["output"], flags["tasks"]
     with one_line_errors():
-        check_count("--tasks", args.tasks)
-        check_count("--max-problems", args.max_problems)
-        if args.output is None:
-            raise ValueError("name the JSONL file to write")
-        if args.output.suffix.lower() != ".jsonl" or args.output.exists():
-            raise ValueError(f"{args.output} must be a new file whose name ends in .jsonl")
-        if not (correct := correctness_of(settings)) or settings.tools or settings.environment:
+        check_count("--tasks", wanted)
+        check_count("--max-problems", flags["max_problems"])
+        if output is None or output.suffix.lower() != ".jsonl" or output.exists():
+            raise ValueError(f"{output or 'the output'} must be a new file whose name ends in .jsonl")
+        if not settings.has_checker or settings.tools or settings.environment:
             raise ValueError("this labels single replies with a checker; otherwise train with --save-rollouts")
-        args.output.parent.mkdir(parents=True, exist_ok=True)
+        output.parent.mkdir(parents=True, exist_ok=True)
         tokenizer = load_tokenizer(settings)
+        checker = build_checker(settings, tokenizer)
+        assert checker is not None
         problems = load_data(settings, tokenizer)[0].shuffle(settings.seed)
-        problems = problems.select(range(min(args.max_problems, len(problems))))
-        policy = AutoModelForCausalLM.from_pretrained(settings.model, dtype=resolve_dtype(settings))
-    use_the_cores(settings)
+        problems = problems.select(range(min(flags["max_problems"], len(problems))))
+        policy = load_base_model(settings).to("cuda" if torch.cuda.is_available() else "cpu")
+    set_threads(settings)
     set_seed(settings.seed)
+
     sampled, mixed = 0, 0
-    with args.output.open("x", encoding="utf-8") as file, tqdm(desc="right and wrong", total=args.tasks) as bar:
-        for rows in sampled_groups(correct, policy, tokenizer, list(problems), settings):
-            file.write("".join(f"{json.dumps(row)}\n" for row in rows))
-            file.flush()
-            sampled, mixed = sampled + 1, mixed + (len({row["label"] for row in rows}) > 1)
-            bar.update(mixed - bar.n)
-            if mixed == args.tasks:
+    with tqdm(desc="right and wrong", total=wanted) as bar:
+        for group in sample_groups(policy, tokenizer, list(problems), settings):
+            rows = labelled_rows(group, grade_outside_training(checker, group, TrainerState()), settings)
+            JsonlLog(output).append(rows)
+            sampled += 1
+            if len({row["label"] for row in rows} - {None}) > 1:
+                mixed += 1
+                bar.update()
+            if mixed == wanted:
                 break
-    say(f"{args.output} has {sampled} problems, of which {mixed} have both a right and a wrong answer.")
+    say(f"{output} has {sampled} problems, of which {mixed} have both a right and a wrong answer.")
 
 
-def sampled_groups(
-    correct: Any, policy: Any, tokenizer: Any, problems: Sequence[dict[str, Any]], settings: GrpoSettings
-) -> Iterator[list[dict[str, Any]]]:
-    """Each problem's labelled rows, sampled as training would sample them."""
-    policy.to("cuda" if torch.cuda.is_available() else "cpu")
-    stop_ids = stop_token_ids(policy, tokenizer)
-    size, at_once = settings.group_size, max(1, settings.eval_batch_size // settings.group_size)
+def sample_groups(policy: Any, tokenizer: Any, problems: Sequence[Problem], settings: GrpoSettings) -> Iterator[Batch]:
+    """A group of completions for each problem, sampled as training would sample them."""
+    size = settings.group_size
+    at_once = max(1, settings.eval_batch_size // size)
     for start in range(0, len(problems), at_once):
-        batch = problems[start : start + at_once]
-        inputs = tokenizer.apply_chat_template(
-            [each["prompt"] for each in batch],
-            add_generation_prompt=True,
-            enable_thinking=settings.thinking,
-            padding=True,
-            return_tensors="pt",
-        ).to(policy.device)
-        generated = policy.generate(
-            **inputs,
-            do_sample=True,
-            temperature=settings.temperature,
-            top_k=0,
-            top_p=1.0,
-            repetition_penalty=1.0,
-            num_return_sequences=size,
-            max_new_tokens=settings.max_new_tokens,
-            eos_token_id=stop_ids,
-            pad_token_id=tokenizer.pad_token_id,
-        )
-        ids = [unpadded(row, stop_ids) for row in generated[:, inputs["input_ids"].shape[1] :].tolist()]
-        for index, each in enumerate(batch):
-            group = ids[index * size : (index + 1) * size]
-            columns = {"prompts" if name == "prompt" else name: [value] * size for name, value in each.items()}
-            texts = tokenizer.batch_decode(group, skip_special_tokens=True)
-            columns["completions"] = [[{"role": "assistant", "content": text}] for text in texts]
-            labels = graded_outside_training(correct, columns | {"completion_ids": group}, TrainerState())
-            yield labelled_rows(columns, labels, settings.label_kind)
+        repeated = [problem for problem in problems[start : start + at_once] for _ in range(size)]
+        prompts = prompt_ids(tokenizer, repeated, settings)
+        completion_ids = generate(policy, tokenizer, prompts, settings.max_new_tokens, settings.temperature)
+        for first in range(0, len(repeated), size):
+            yield as_batch(repeated[first : first + size], completion_ids[first : first + size], tokenizer)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,17 @@
 """Maths problems from a local file, a Hub dataset or the built-in generator."""
 
+import random
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from llmv_rl.errors import check_choice, needs_extra
 from llmv_rl.tables import SUFFIXES, Columns, MissingColumnError, Required, Row, parse_cell, pick_columns, read_rows
 
-from .damage import Spreadsheet, check_backslashes
-from .golds import gold_of, gold_of_solution
+from .golds import SpreadsheetCheck, check_backslashes, gold_of, gold_of_solution
 
 MAX_PROBLEM_CHARACTERS = 20_000
 COLUMNS = {
@@ -24,6 +25,14 @@ COLUMNS = {
 # A row's problem and its answer are each taken from the first of these that it fills.
 SOURCES = {"problem": ("problem", "prompt"), "answer": ("answer", "ground_truth", "solution")}
 
+GENERATED = "generated"
+HELD_OUT_SHARE = 0.2
+
+_WORDINGS = {
+    "+": ["What is {a} + {b}?", "Compute the sum of {a} and {b}.", "Ann has {a} pens and buys {b} more. How many now?"],
+    "-": ["What is {a} - {b}?", "Subtract {b} from {a}.", "Ben has {a} figs and eats {b}. How many are left?"],
+    "*": ["What is {a} * {b}?", "Compute {a} times {b}.", "There are {a} bags of {b} nuts. How many nuts in all?"],
+}
 _SUMMARY = re.compile(r"(?:(?:grand |sub-?)?totals?|sum|average|mean|count)\W*", re.IGNORECASE)
 
 
@@ -57,7 +66,7 @@ def load_problems(source: str, split: str, columns: Mapping[str, str] | None = N
     """
     names, required = _columns(columns or {})
     rows = rows_of(source, split, names, required)
-    sheet = Spreadsheet([(row, _first(row, "answer")[1]) for row in rows])
+    sheet = SpreadsheetCheck([(row, _first(row, "answer")[1]) for row in rows])
     problems, unusable = [], []
     for row in rows:
         try:
@@ -68,6 +77,25 @@ def load_problems(source: str, split: str, columns: Mapping[str, str] | None = N
     if not problems:
         raise ValueError(f"no usable problem in {loaded.describe()}")
     return loaded
+
+
+def generated_problems(split: str) -> ProblemSet:
+    """Arithmetic in MATH's format, easy enough for a very small model.
+
+    The "train" and "test" splits are fixed. No pair of numbers is in both, in any order or wording.
+    """
+    rng = random.Random(0)
+    pairs = [(a, b) for a, b in product(range(2, 41), repeat=2) if a >= b]
+    rng.shuffle(pairs)
+    held_out = int(HELD_OUT_SHARE * len(pairs))
+    problems = [
+        Problem(rng.choice(_WORDINGS[sign]).format(a=a, b=b), str(answer))
+        for a, b in (pairs[held_out:] if split == "train" else pairs[:held_out])
+        for sign, answer in (("+", a + b), ("-", a - b), ("*", a * b))
+        if sign != "*" or b <= 9
+    ]
+    rng.shuffle(problems)
+    return ProblemSet(f"generated arithmetic, not MATH ({split})", problems, [])
 
 
 def rows_of(source: str, split: str, columns: Columns, required: Required) -> list[Row]:
@@ -92,7 +120,7 @@ def _first(row: Row, wanted: str) -> tuple[str, Any]:
     return next(((key, row.values[key]) for key in SOURCES[wanted] if row.values.get(key) is not None), (wanted, ""))
 
 
-def _problem(row: Row, sheet: Spreadsheet) -> Problem:
+def _problem(row: Row, sheet: SpreadsheetCheck) -> Problem:
     if row.fault:
         raise ValueError(row.fault)
     problem = _statement(_first(row, "problem")[1])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from llmv_envs.math.generated import GENERATED
+from llmv_envs.math.problems import GENERATED
 from llmv_rl.tables import SUFFIXES
 
 from ..runs import machine
@@ -15,9 +15,8 @@ from ..runs.checks import Caution, Checks, Unchecked
 from ..runs.machine import GIB, gib, has_gpu
 from ..runs.models import Model, check_dataset, check_nvcc_for, local_model, verifier_checks
 from . import memory
-from .own_task import own_function, trainer_arguments
-from .precision import resolve_dtype
-from .settings import NO_CHECKER, SELF, GrpoSettings
+from .own_task import load_checker, load_tools
+from .settings import SELF, GrpoSettings
 
 # With 2,048 tokens, fewer than a third of Qwen3-8B's answers to MATH finish.
 ROOM_TO_THINK = 4096
@@ -60,7 +59,7 @@ class _PlannedRun:
         self.scorer = self.policy if judges_itself else self.verifier  # The model that scores in this process.
         self.models = [self.policy, self.verifier] if self.verifier else [self.policy]
 
-        self.dtype: torch.dtype = getattr(torch, resolve_dtype(settings))
+        self.dtype: torch.dtype = getattr(torch, settings.policy_dtype)
         self.on_gpu = torch.cuda.is_available()
         self.meant_for_a_gpu = settings.preset in ("gpu", "paper")
         rank = int(os.environ.get("LOCAL_RANK", 0))
@@ -153,9 +152,8 @@ class _PlannedRun:
 
 
 def _check_own_task(settings: GrpoSettings) -> str | None:
-    trainer_arguments(settings)
-    if settings.reward not in (None, NO_CHECKER):
-        own_function(settings.reward, "--reward")
+    load_tools(settings)
+    load_checker(settings)
     return ", ".join(filter(None, [settings.reward, settings.tools, settings.environment])) or None
 
 

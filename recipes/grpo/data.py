@@ -8,20 +8,23 @@ from typing import Any
 
 from datasets import Dataset
 
-from llmv_envs.math.generated import GENERATED, generated_problems
-from llmv_envs.math.problems import Problem, ProblemSet, load_problems
+from llmv_envs.math.problems import GENERATED, Problem, ProblemSet, generated_problems, load_problems
 from llmv_rl.tables import MissingColumnError
 
 from ..runs.console import say
-from .own_data import OwnProblem, load_own_problems
-from .own_task import check_arguments
+from .own_task import OwnProblem, check_checker_arguments, load_own_problems
 from .settings import GrpoSettings
 
 
 def load_data(settings: GrpoSettings, tokenizer: Any) -> tuple[Dataset, Dataset]:
-    sources = {"train": settings.train_data} | ({"test": settings.eval_data} if settings.eval_size else {})
-    loaded = _load(sources, settings, tokenizer)
-    train, held_out = loaded["train"], _sampled(loaded.get("test", []), settings.eval_size)
+    """The training problems, and the held-out ones, which are taken out of them."""
+    sources = {"train": settings.train_data}
+    if settings.eval_size:
+        sources["test"] = settings.eval_data
+    splits = _load_splits(sources, settings, tokenizer)
+    train = splits["train"]
+    held_out = _sample(splits.get("test", []), settings.eval_size)
+
     tested = {problem.problem for problem in held_out}
     unseen = [problem for problem in train if problem.problem not in tested]
     if len(unseen) < settings.groups_per_step <= len(train):
@@ -31,58 +34,66 @@ def load_data(settings: GrpoSettings, tokenizer: Any) -> tuple[Dataset, Dataset]
         train = unseen
     if len(train) < settings.groups_per_step:
         raise ValueError(f"{settings.train_data} has {len(train)} problems, fewer than --groups-per-step")
-    check_arguments(settings, _row(train[0], "").keys())
+    check_checker_arguments(settings, _row(train[0], "").keys())
     return _dataset(train, settings.instruction), _dataset(held_out, settings.instruction)
 
 
 def load_held_out(settings: GrpoSettings, tokenizer: Any) -> Dataset:
-    loaded = _load({"test": settings.eval_data}, settings, tokenizer)["test"]
-    return _dataset(_sampled(loaded, settings.eval_size), settings.instruction)
+    problems = _load_splits({"test": settings.eval_data}, settings, tokenizer)["test"]
+    return _dataset(_sample(problems, settings.eval_size), settings.instruction)
 
 
-def _load(sources: Mapping[str, str], settings: GrpoSettings, tokenizer: Any) -> dict[str, list[Problem]]:
-    own = {split: source for split, source in sources.items() if settings.reward and source != GENERATED}
-    if own and len(own) < len(sources):
+def _load_splits(sources: Mapping[str, str], settings: GrpoSettings, tokenizer: Any) -> dict[str, list[Problem]]:
+    is_generated = [source == GENERATED for source in sources.values()]
+    if not settings.reward or all(is_generated):
+        splits = _load_maths(sources, settings)
+    elif any(is_generated):
         raise ValueError("with --reward, give both --train-data and --eval-data, or --eval-size 0")
-    named = {"problem": settings.problem_column, "answer": settings.answer_column}
-    read = {split: load_own_problems(source, split, settings) for split, source in own.items()}
-    read = read or _read(sources, {key: name for key, name in named.items() if name})
-    return {split: _usable(each, settings, tokenizer) for split, each in read.items()}
+    else:
+        splits = {split: load_own_problems(source, split, settings) for split, source in sources.items()}
+    return {split: _short_enough(loaded, settings, tokenizer) for split, loaded in splits.items()}
 
 
-def _sampled(problems: list[Problem], size: int) -> list[Problem]:
-    """The same for every seed and arm."""
-    return random.Random(0).sample(problems, size) if size < len(problems) else problems
-
-
-def _read(sources: Mapping[str, str], columns: Mapping[str, str]) -> dict[str, ProblemSet]:
+def _load_maths(sources: Mapping[str, str], settings: GrpoSettings) -> dict[str, ProblemSet]:
     """Named columns are used in each file that has them, since the other is often a public set with the usual ones."""
-    files = {split: source for split, source in sources.items() if source != GENERATED}
-    loaded, lacks = {split: generated_problems(split) for split in sources if split not in files}, {}
-    for split, source in files.items():
+    named = {"problem": settings.problem_column, "answer": settings.answer_column}
+    columns = {key: name for key, name in named.items() if name}
+    splits, missing = {}, {}
+    for split, source in sources.items():
         try:
-            loaded[split] = load_problems(source, split, columns)
+            splits[split] = generated_problems(split) if source == GENERATED else load_problems(source, split, columns)
         except MissingColumnError as error:
-            lacks[split] = error
-    if lacks and (not columns or (len(lacks) == len(files) and "train" in sources)):
-        raise ValueError(f"{next(iter(lacks.values()))}; name the columns with --problem-column and --answer-column")
-    for split, lack in lacks.items():
+            missing[split] = error
+
+    no_file_has_them = all(split in missing or source == GENERATED for split, source in sources.items())
+    for split, lack in missing.items():
+        if not columns or (no_file_has_them and "train" in sources):
+            raise ValueError(f"{lack}; name the columns with --problem-column and --answer-column")
         say(f"{lack}; using the usual columns.")
-        loaded[split] = load_problems(files[split], split)
-    return {split: loaded[split] for split in sources}
+        splits[split] = load_problems(sources[split], split)
+    return {split: splits[split] for split in sources}
 
 
-def _usable(loaded: ProblemSet, settings: GrpoSettings, tokenizer: Any) -> list[Problem]:
-    # One long problem pads its whole batch, and could run out of memory days into a run.
-    limit, texts = settings.max_problem_tokens, [f"{each.problem} {settings.instruction}" for each in loaded.problems]
-    ids = tokenizer(texts, verbose=False)["input_ids"] if texts else []
-    sizes = list(zip(loaded.problems, map(len, ids), strict=True))
-    too_long = [f"{each.place} (over --max-problem-tokens {limit})" for each, size in sizes if size > limit]
-    loaded = ProblemSet(loaded.source, [each for each, size in sizes if size <= limit], loaded.unusable + too_long)
-    if not loaded.problems:
-        raise ValueError(f"no usable problem in {loaded.describe()}")
-    say(loaded.describe())
-    return loaded.problems
+def _short_enough(loaded: ProblemSet, settings: GrpoSettings, tokenizer: Any) -> list[Problem]:
+    """Leave out the long problems: one pads its whole batch, and could run out of memory days into a run."""
+    texts = [f"{problem.problem} {settings.instruction}" for problem in loaded.problems]
+    token_ids = tokenizer(texts, verbose=False)["input_ids"] if texts else []
+    kept, unusable = [], list(loaded.unusable)
+    for problem, ids in zip(loaded.problems, token_ids, strict=True):
+        if len(ids) <= settings.max_problem_tokens:
+            kept.append(problem)
+        else:
+            unusable.append(f"{problem.place} (over --max-problem-tokens {settings.max_problem_tokens})")
+    description = ProblemSet(loaded.source, kept, unusable).describe()
+    if not kept:
+        raise ValueError(f"no usable problem in {description}")
+    say(description)
+    return kept
+
+
+def _sample(problems: list[Problem], size: int) -> list[Problem]:
+    """Choose the held-out problems, the same for every seed and arm."""
+    return random.Random(0).sample(problems, size) if size < len(problems) else problems
 
 
 def _dataset(problems: Sequence[Problem], instruction: str) -> Dataset:

@@ -1,125 +1,132 @@
 """Held-out accuracy, from one reply to each problem or, with tools, one sampled episode."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from datasets import Dataset
 from tqdm.auto import tqdm
 
-from llmv_envs.math.grading import is_correct
 from llmv_rl import RewardModel, VerifierReward
 from llmv_rl.completions.ranks import Ranks
 
-from .policy import stop_token_ids, unpadded
-from .rewards import correctness_of, graded_outside_training
-from .rollouts import Row, labelled_rows
+from .policy import Batch, TokenIds, as_batch, generate, prompt_ids, stop_token_ids
+from .rewards import Rewards, build_checker, grade_outside_training, judge_context, verifier_among
+from .rollouts import RolloutWriter, Row, labelled_rows
 from .settings import GrpoSettings
-
-TokenIds = list[list[int]]
-Batch = dict[str, Any]
+from .trainer import RecipeTrainer
 
 # Beside a checker, the verifier scores this many of each process's held-out completions, for the saved rollouts.
 EXPLAINED = 32
 
 
+class _Graded(NamedTuple):
+    rows: list[Row]
+    verifier_tokens: float
+
+
 class Evaluator:
-    """Each process takes a share of `problems`, and all get the result. `save` gets a step's rollouts."""
+    """Call it with a step for that step's `eval/` metrics. Each process takes a share, and all get the result."""
 
     def __init__(
         self,
-        trainer: Any,
-        problems: Dataset,
         settings: GrpoSettings,
-        verifier: Any,
-        save: Callable[[int, list[Row]], None] | None,
+        trainer: RecipeTrainer,
+        rewards: Rewards,
+        problems: Dataset,
+        writer: RolloutWriter | None,
     ) -> None:
-        self._trainer, self._problems, self._settings, self._save = trainer, list(problems), settings, save
+        self._settings = settings
+        self._trainer = trainer
+        self._problems = list(problems)
+        self._writer = writer
         self._stop_ids = stop_token_ids(trainer.accelerator.unwrap_model(trainer.model), trainer.processing_class)
-        self._correct, self._judge = correctness_of(settings), None
-        if verifier and (save or not self._correct):
-            on_error = "skip" if self._correct else settings.on_error  # An explanation is no reason to stop a run.
-            alone = RewardModel(verifier.model.verifier, "outcome", on_error=on_error)
-            self._judge = VerifierReward(alone, reference_column=verifier.reference_column, gather=False)
-            self._judge.briefing = verifier.briefing
+        self._checker = build_checker(settings, trainer.processing_class)
+        self._judge = None
+        verifier_reward = verifier_among(rewards)
+        if verifier_reward and (writer or not self._checker):
+            on_error = "skip" if self._checker else settings.on_error  # An explanation is no reason to stop a run.
+            model = RewardModel(verifier_reward.model.verifier, "outcome", on_error=on_error)
+            self._judge = VerifierReward(model, gather=False, **judge_context(settings))
 
     def __call__(self, step: int) -> dict[str, float]:
-        ranks, rows = Ranks(gather=True), list[Row]()
+        ranks = Ranks(gather=True)
+        rows: list[Row] = []
+        verifier_tokens = 0.0
         for batch in self._episodes(ranks) if self._trainer.tools else self._replies(ranks):
-            explained = max(0, EXPLAINED - len(rows) // ranks.count) if self._correct else None
-            shares = ranks.gather(partial(self._rows, batch, explained))
-            rows += [row for share in shares for row in share]
+            to_explain = max(0, EXPLAINED - len(rows) // ranks.count) if self._checker else len(batch["prompts"])
+            for share in ranks.gather(partial(self._grade, batch, to_explain)):
+                rows += share.rows
+                verifier_tokens += share.verifier_tokens
         rows = rows[: len(self._problems)]
-        cut_off = fmean(row.pop("cut_off") for row in rows)
-        spent = {"eval/verifier_tokens": sum(row.pop("tokens", 0) for row in rows)} if self._judge else {}
-        if self._save:
-            self._save(step, rows)
-        known = [row["reward"] for row in rows if row["reward"] is not None]
-        headline = {"eval/accuracy" if self._correct else "eval/verifier_score": fmean(known)} if known else {}
-        return headline | spent | {"eval/cut_off_share": cut_off}
 
-    def _rows(self, batch: Batch, explained: int | None) -> list[Row]:
-        rows = labelled_rows(batch, self._labels(batch), self._settings.label_kind)
-        whys: list[Any] = []
-        if self._judge and (first := {name: values[:explained] for name, values in batch.items()})["prompts"]:
+        metrics = {}
+        if known := [row["reward"] for row in rows if row["reward"] is not None]:
+            metrics["eval/accuracy" if self._checker else "eval/verifier_score"] = fmean(known)
+        if self._judge:
+            metrics["eval/verifier_tokens"] = verifier_tokens
+        metrics["eval/cut_off_share"] = fmean(row.pop("cut_off") for row in rows)
+        if self._writer:
+            self._writer.add("eval", step, rows)
+        return metrics
+
+    def _grade(self, batch: Batch, to_explain: int) -> _Graded:
+        """This process's rows, the first `to_explain` of them with the verifier's score."""
+        if not batch["prompts"]:
+            return _Graded([], 0)
+        labels = grade_outside_training(self._checker, batch, self._trainer.state) if self._checker else None
+        rows = labelled_rows(batch, labels, self._settings)
+        explanations, tokens = [], 0.0
+        if self._judge and to_explain:
+            first = {name: values[:to_explain] for name, values in batch.items()}
             self._judge(**first, group_ids=range(len(first["prompts"])))
-            whys = self._judge.explanations()
-            rows[0]["tokens"] = sum(self._judge.metrics[f"verifier/{kind}_tokens"] for kind in ("prompt", "output"))
-        for row, ids, why in zip(rows, batch["completion_ids"], whys + [None] * len(rows), strict=False):
-            reward = why["score"] if not self._correct else None if row["label"] is None else float(row["label"])
-            row |= {"reward": reward, "advantage": None, "verifier": why, "cut_off": ids[-1] not in self._stop_ids}
-        return rows
+            explanations = self._judge.explanations()
+            tokens = self._judge.metrics["verifier/prompt_tokens"] + self._judge.metrics["verifier/output_tokens"]
+        for index, row in enumerate(rows):
+            why = explanations[index] if index < len(explanations) else None
+            cut_off = batch["completion_ids"][index][-1] not in self._stop_ids
+            row |= {"reward": self._reward(row["label"], why), "advantage": None, "verifier": why, "cut_off": cut_off}
+        return _Graded(rows, tokens)
 
-    def _labels(self, batch: Batch) -> Any:
-        if self._correct is None or not batch["prompts"]:
-            return None
-        if self._settings.reward or self._trainer.tools:
-            return graded_outside_training(self._correct, batch, self._trainer.state)
-        graded = zip(batch["completions"], batch["answer"], strict=True)
-        return [is_correct(reply["content"], gold, self._settings.require_box) for [reply], gold in graded]
+    def _reward(self, label: float | None, why: Any) -> float | None:
+        if not self._checker:
+            return why["score"]
+        if label is not None:
+            return float(label)
+        # To a user's checker, None means that the row is not its own. Maths that could not be graded is not solved.
+        return None if self._settings.reward else 0.0
 
     def _replies(self, ranks: Ranks) -> Iterator[Batch]:
-        tokenizer, settings = self._trainer.processing_class, self._settings
-        mine = self._problems[ranks.index :: ranks.count]
-        mine.sort(key=lambda row: len(row["prompt"][-1]["content"]))  # Less padding.
-        template = {"add_generation_prompt": True, "enable_thinking": settings.thinking, "return_dict": False}
-        prompts = [tokenizer.apply_chat_template(row["prompt"], **template) for row in mine]
-        generate = generate_with_vllm if settings.use_vllm else generate_with_transformers
-        ids = [unpadded(each, self._stop_ids) for each in generate(self._trainer, prompts, self._stop_ids, settings)]
-        batch = {"prompts" if name == "prompt" else name: [row[name] for row in mine] for name in self._problems[0]}
-        texts = (tokenizer.decode(each, skip_special_tokens=True) for each in ids)
-        yield batch | {
-            "completions": [[{"role": "assistant", "content": each}] for each in texts],
-            "completion_ids": ids,
-        }
+        tokenizer = self._trainer.processing_class
+        problems = self._problems[ranks.index :: ranks.count]
+        problems.sort(key=lambda problem: len(problem["prompt"][-1]["content"]))  # Less padding.
+        generate_with = generate_with_vllm if self._settings.use_vllm else generate_with_transformers
+        completion_ids = generate_with(self._trainer, prompt_ids(tokenizer, problems, self._settings), self._settings)
+        yield as_batch(problems, completion_ids, tokenizer)
 
     def _episodes(self, ranks: Ranks) -> Iterator[Batch]:
         """TRL needs as many rows on each process, so the last batch may repeat some, which are not counted."""
-        total, at_once = len(self._problems), self._settings.eval_batch_size * ranks.count
+        total = len(self._problems)
+        at_once = self._settings.eval_batch_size * ranks.count
         for start in range(0, total, at_once):
-            size = -(-min(at_once, total - start) // ranks.count)
-            rows = [dict(self._problems[(start + ranks.index * size + n) % total]) for n in range(size)]
+            size = math.ceil(min(at_once, total - start) / ranks.count)
+            first = start + ranks.index * size
+            problems = [dict(self._problems[index % total]) for index in range(first, first + size)]
             with _own_randomness(start + ranks.index):
-                batch = self._trainer.play(rows)
+                batch = self._trainer.play(problems)
             yield batch
 
 
-@contextmanager
-def _own_randomness(seed: int) -> Iterator[None]:
-    """Evaluating more often must not change what training samples."""
-    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_available() else []):
-        torch.manual_seed(seed)
-        yield
-
-
-def generate_with_vllm(trainer: Any, prompts: TokenIds, stop_ids: list[int], settings: GrpoSettings) -> TokenIds:
+def generate_with_vllm(trainer: RecipeTrainer, prompts: TokenIds, settings: GrpoSettings) -> TokenIds:
     from vllm import SamplingParams
 
     # TRL sends vLLM the weights only before it samples, so they are a step old.
     trainer.vllm_generation.sync_weights()
+    stop_ids = stop_token_ids(trainer.accelerator.unwrap_model(trainer.model), trainer.processing_class)
     shared = {"max_tokens": settings.max_new_tokens, "stop_token_ids": stop_ids, "detokenize": False}
     sampling = [SamplingParams(temperature=settings.eval_temperature, seed=n, **shared) for n in range(len(prompts))]
     requests = [{"prompt_token_ids": ids} for ids in prompts]
@@ -127,28 +134,26 @@ def generate_with_vllm(trainer: Any, prompts: TokenIds, stop_ids: list[int], set
     return [list(reply.outputs[0].token_ids) for reply in replies]
 
 
-def generate_with_transformers(
-    trainer: Any, prompts: TokenIds, stop_ids: list[int], settings: GrpoSettings
-) -> TokenIds:
-    accelerator, tokenizer, size = trainer.accelerator, trainer.processing_class, settings.eval_batch_size
+def generate_with_transformers(trainer: RecipeTrainer, prompts: TokenIds, settings: GrpoSettings) -> TokenIds:
+    accelerator = trainer.accelerator
     policy = accelerator.unwrap_model(trainer.model)
-    completions, temperature = [], settings.eval_temperature
-    # A checkpoint's own top_k and top_p must not apply: training samples without them.
-    sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
     was_training = policy.training
     policy.eval()
-    for start in tqdm(range(0, len(prompts), size), "evaluating", leave=False, disable=not accelerator.is_main_process):
-        inputs = tokenizer.pad({"input_ids": prompts[start : start + size]}, return_tensors="pt").to(accelerator.device)
-        with torch.no_grad(), accelerator.autocast(), _own_randomness(start + accelerator.process_index):
-            generated = policy.generate(
-                **inputs,
-                **sampling,
-                do_sample=bool(sampling),
-                use_cache=True,
-                max_new_tokens=settings.max_new_tokens,
-                eos_token_id=stop_ids,
-                pad_token_id=tokenizer.pad_token_id,
+    completions = []
+    starts = range(0, len(prompts), settings.eval_batch_size)
+    for start in tqdm(starts, "evaluating", leave=False, disable=not accelerator.is_main_process):
+        some = prompts[start : start + settings.eval_batch_size]
+        with accelerator.autocast(), _own_randomness(start + accelerator.process_index):
+            completions += generate(
+                policy, trainer.processing_class, some, settings.max_new_tokens, settings.eval_temperature
             )
-        completions += generated[:, inputs["input_ids"].shape[1] :].tolist()
     policy.train(was_training)
     return completions
+
+
+@contextmanager
+def _own_randomness(seed: int) -> Iterator[None]:
+    """Sample from a generator of one's own: evaluating more often must not change what training samples."""
+    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_available() else []):
+        torch.manual_seed(seed)
+        yield

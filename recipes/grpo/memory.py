@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llmv_envs.math.generated import GENERATED
+from llmv_envs.math.problems import GENERATED
 
 from .settings import GrpoSettings
 

@@ -1,8 +1,6 @@
 """What happens around each training step: evaluation, logging, the progress bar and stopping."""
 
-import json
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -14,9 +12,11 @@ from llmv_envs.math.grading import timeouts
 from ..runs.folder import is_main_process
 from ..runs.tracking import Log
 from .settings import GrpoSettings
-from .stalls import StallWatch
 
 HEADLINES = {"eval/accuracy": "accuracy", "eval/verifier_score": "score by the verifier"}
+NEARLY_ALL = 0.9
+CUT_OFF_STEPS = 3
+FLAT_STEPS = 5
 _ON_THE_BAR = {
     "rewards/correct/mean": "correct",
     "verifier/mean": "verifier",
@@ -26,6 +26,8 @@ _ON_THE_BAR = {
 
 
 class Monitor(TrainerCallback):
+    """Evaluates, logs and stops a run. `finished` tells a run that reached its end from one that was stopped."""
+
     def __init__(
         self,
         settings: GrpoSettings,
@@ -33,7 +35,10 @@ class Monitor(TrainerCallback):
         should_stop: Callable[[], bool],
         evaluate: Callable[[int], dict[str, float]],
     ) -> None:
-        self._settings, self._write, self._should_stop, self._evaluate = settings, log, should_stop, evaluate
+        self._settings = settings
+        self._write = log
+        self._should_stop = should_stop
+        self._evaluate = evaluate
         self._stalls = StallWatch(settings.max_new_tokens)
         self._evaluation: dict[str, float] = {}
         self.finished = False
@@ -55,15 +60,16 @@ class Monitor(TrainerCallback):
         control.should_save = step % self._settings.save_every == 0 or step == args.max_steps
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if "train_runtime" not in logs:
-            completions = state.global_step * self._settings.completions_per_step
-            self._log(state.global_step, {"completions": completions, **logs, **self._evaluation})
-            self.finished = self._settings.ends_at({"step": state.global_step, **self._evaluation})
-            self._evaluation = {}
-            self._bar.set_postfix({short: logs[name] for name, short in _ON_THE_BAR.items() if name in logs})
-            # Every step is logged before it is saved. Ranks hear of a signal at different moments, and must agree.
-            if any(gather_object([self.finished or self._should_stop()])):
-                control.should_save = control.should_training_stop = True
+        if "train_runtime" in logs:  # The trainer's own summary, at the end.
+            return
+        completions = state.global_step * self._settings.completions_per_step
+        self._log(state.global_step, {"completions": completions, **logs, **self._evaluation})
+        self.finished = self._settings.ends_at({"step": state.global_step, **self._evaluation})
+        self._evaluation = {}
+        self._bar.set_postfix({short: logs[name] for name, short in _ON_THE_BAR.items() if name in logs})
+        # Every step is logged before it is saved. Ranks hear of a signal at different moments, and must agree.
+        if any(gather_object([self.finished or self._should_stop()])):
+            control.should_save = control.should_training_stop = True
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._bar.close()
@@ -88,12 +94,26 @@ class Monitor(TrainerCallback):
         return metrics
 
 
-def latest_checkpoint(folder: Path) -> tuple[str | None, int]:
-    """The newest whole checkpoint and its step. The trainer's state is written last, so a torn one lacks it."""
-    whole: list[tuple[str | None, int]] = [(None, 0)]
-    for state in folder.glob("checkpoint-*/trainer_state.json"):
-        try:
-            whole.append((str(state.parent), json.loads(state.read_text(encoding="utf-8"))["global_step"]))
-        except ValueError:
-            continue
-    return max(whole, key=lambda checkpoint: checkpoint[1])
+class StallWatch:
+    """Watches a run's metrics for two signs that it cannot learn, and gives each warning once."""
+
+    def __init__(self, max_new_tokens: int) -> None:
+        self._limit = f"--max-new-tokens {max_new_tokens}"
+        self._cut_off_steps = self._flat_steps = 0
+        self._given: set[str] = set()
+
+    def warnings(self, row: Mapping[str, Any]) -> list[str]:
+        if "grad_norm" in row:
+            self._cut_off_steps = self._cut_off_steps + 1 if row["completions/clipped_ratio"] >= NEARLY_ALL else 0
+            self._flat_steps = self._flat_steps + 1 if row["grad_norm"] == 0 else 0
+        due = []
+        if self._cut_off_steps >= CUT_OFF_STEPS or row.get("eval/cut_off_share", 0) >= NEARLY_ALL:
+            due.append(f"nearly all completions are cut off at {self._limit}; raise it, or turn any thinking off")
+        if self._flat_steps >= FLAT_STEPS:
+            due.append(
+                f"the gradient has been zero for {FLAT_STEPS} steps, as no group's rewards differ; "
+                f"check that answers finish within {self._limit}, and that the problems are not too hard or too easy"
+            )
+        new = [warning for warning in due if warning not in self._given]
+        self._given.update(new)
+        return new

@@ -1,50 +1,130 @@
-"""The user's own reward, tools and environment, each named as `module:name`."""
+"""A task of the user's own: its rows, and its checker, tools and environment, each named as `module:name`."""
 
 import importlib
 import inspect
 import os
 import sys
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers.utils import get_json_schema
 
-from .settings import NO_CHECKER, GrpoSettings
+from llmv_envs.math.problems import Problem, ProblemSet, rows_of
+from llmv_rl.completions.chat import task_text
+from llmv_rl.completions.transcripts import as_chat
+from llmv_rl.rubrics import rubric_of
+from llmv_rl.tables import Row
 
+from .settings import GrpoSettings
+
+# TRL gives every reward function these, so a file's columns of the same names are dropped.
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_RESERVED = {"", "prompt", "completion", "environments", *_ALWAYS_GIVEN}
 
 
-def own_function(name: str, flag: str) -> Callable[..., Any]:
-    return _callable(_named(name, flag), name, flag)
+@dataclass(frozen=True)
+class OwnProblem(Problem):
+    """A prompt as chat messages, with the rest of its row. `problem` is the text of the messages."""
+
+    messages: Any = None
+    columns: Any = None
 
 
-def trainer_arguments(settings: GrpoSettings) -> dict[str, Any]:
-    arguments: dict[str, Any] = {}
+class Tools(NamedTuple):
+    """What the policy may call: plain functions, and the methods of an environment."""
+
+    functions: list[Callable[..., Any]]
+    environment_factory: Callable[[], Any] | None
+
+    def all(self) -> list[Callable[..., Any]]:
+        """Every tool, in the order in which TRL shows them to the policy."""
+        if self.environment_factory is None:
+            return self.functions
+        environment = self.environment_factory()
+        names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
+        offered = [name for name in names if not name.startswith("_") and name not in ("reset", "get_reward")]
+        return self.functions + [getattr(environment, name) for name in offered]
+
+
+def load_own_problems(source: str, split: str, settings: GrpoSettings) -> ProblemSet:
+    """Read a file or a Hub dataset, keeping every column for the checker."""
+    usual_prompts = ["prompt", "problem", "question", "task"]
+    columns = {"prompt": [settings.problem_column] if settings.problem_column else usual_prompts, "answer": ["answer"]}
+    required = [["prompt"], ["answer"]] if settings.use_reference else [["prompt"]]
+    named = {"answer": settings.answer_column, "rubric": settings.criteria_column, "evidence": settings.evidence_column}
+    for key, name in named.items():
+        if name:
+            columns[key] = [name]
+            required.append([key])
+    problems: list[Problem] = []
+    unusable = []
+    for row in rows_of(source, split, columns, required):
+        try:
+            problems.append(_problem(row, settings))
+        except ValueError as error:
+            unusable.append(f"{row.place} ({error})")
+    return ProblemSet(source, problems, unusable)
+
+
+def _problem(row: Row, settings: GrpoSettings) -> OwnProblem:
+    if row.fault or row.values.get("prompt") is None:
+        raise ValueError(row.fault or "no prompt")
+    prompt = as_chat(row.values["prompt"])
+    messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": str(prompt).strip()}]
+    text = task_text(messages)
+    if not (messages and all(isinstance(each.get("content"), str) for each in messages)):
+        raise ValueError("each message's content must be text")
+    kept = {name.strip(): value for name, value in row.record.items() if name.strip().lower() not in _RESERVED}
+    if "answer" in row.values:
+        kept["answer"] = row.values["answer"]
+    if settings.criteria_column:
+        if rubric_of(cell := row.values.get("rubric")) is None:
+            raise ValueError("no criteria")
+        kept[settings.criteria_column] = cell
+    if settings.evidence_column:
+        kept[settings.evidence_column] = row.values.get("evidence")
+    return OwnProblem(text, "", row.place, messages, kept)
+
+
+def load_checker(settings: GrpoSettings) -> Callable[..., Any] | None:
+    """The function that --reward names, if it names one."""
+    if not (settings.reward and settings.has_checker):
+        return None
+    return _callable(_import_named(settings.reward, "--reward"), settings.reward, "--reward")
+
+
+def check_checker_arguments(settings: GrpoSettings, columns: Collection[str]) -> None:
+    """Refuse a checker that cannot be called as TRL will call it."""
+    checker = load_checker(settings)
+    if checker is None:
+        return
+    names = {*columns, *_ALWAYS_GIVEN} - {"prompt"}
+    if settings.environment:
+        names.add("environments")
+    try:
+        inspect.signature(checker).bind(**dict.fromkeys(names))
+    except TypeError as error:
+        given = ", ".join(sorted(names))
+        raise ValueError(f"--reward {settings.reward} cannot take {given} ({error}); **kwargs takes any") from None
+
+
+def load_tools(settings: GrpoSettings) -> Tools:
+    functions, environment = [], None
     if settings.tools:
-        found = _named(settings.tools, "--tools")
-        tools = found if isinstance(found, list | tuple) else [found]
-        arguments["tools"] = [_callable(each, settings.tools, "--tools") for each in tools]
-        for each in tools:
+        found = _import_named(settings.tools, "--tools")
+        for function in found if isinstance(found, list | tuple) else [found]:
+            functions.append(_callable(function, settings.tools, "--tools"))
             try:
-                get_json_schema(each)
+                get_json_schema(function)
             except Exception as error:  # transformers has a type for each kind of slip.
                 raise ValueError(f"--tools {settings.tools} needs type hints and a docstring ({error})") from None
     if settings.environment:
-        arguments["environment_factory"] = own_function(settings.environment, "--environment")
-    return arguments
-
-
-def check_arguments(settings: GrpoSettings, columns: Collection[str]) -> None:
-    """Whether the reward can be called as TRL will call it."""
-    if settings.reward and settings.reward != NO_CHECKER:
-        names = {*columns, *_ALWAYS_GIVEN, *(["environments"] if settings.environment else [])} - {"prompt"}
-        try:
-            inspect.signature(own_function(settings.reward, "--reward")).bind(**dict.fromkeys(names))
-        except TypeError as error:
-            given = ", ".join(sorted(names))
-            raise ValueError(f"--reward {settings.reward} cannot take {given} ({error}); **kwargs takes any") from None
+        found = _import_named(settings.environment, "--environment")
+        environment = _callable(found, settings.environment, "--environment")
+    return Tools(functions, environment)
 
 
 def _callable(found: Any, name: str, flag: str) -> Any:
@@ -54,15 +134,17 @@ def _callable(found: Any, name: str, flag: str) -> Any:
 
 
 @cache
-def _named(name: str, flag: str) -> Any:
-    """The module is a file, or is imported as from the working directory."""
+def _import_named(name: str, flag: str) -> Any:
+    """Import `module:name`. The module is a file, or is found as from the working directory."""
     module, _, attribute = name.strip().rpartition(":")
     if not (module and attribute.isidentifier()):
         raise ValueError(f"{flag} must be like my_module:name or my_file.py:name, not {name!r}")
-    folder, file = os.getcwd(), Path(module).expanduser().resolve() if module.endswith(".py") else None
-    if file:
+    folder, file = os.getcwd(), None
+    if module.endswith(".py"):
+        file = Path(module).expanduser().resolve()
         folder, module = str(file.parent), file.stem
-    sys.path += [folder] * (folder not in sys.path)
+    if folder not in sys.path:
+        sys.path.append(folder)
     try:
         imported = importlib.import_module(module)
     except Exception as error:  # The user's module may fail in any way.

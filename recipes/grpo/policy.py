@@ -1,27 +1,27 @@
-"""The policy with its LoRA adapter, and TRL's settings for training it."""
+"""Loading the policy with its LoRA adapter, and sampling from it outside a training step."""
 
-import math
 import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
-from trl import GRPOConfig
 
 from llmv_rl.backends.local.loading import load_config
 
-from .precision import resolve_dtype
 from .settings import GrpoSettings
 
+Problem = dict[str, Any]  # A row of the dataset: a prompt, and the columns that its rewards read.
+Batch = dict[str, Any]  # Columns, as a reward function gets them.
+TokenIds = list[list[int]]
 
-def use_the_cores(settings: GrpoSettings) -> None:
-    """`accelerate launch` holds each process to one thread, which is meant for GPUs."""
+
+def set_threads(settings: GrpoSettings) -> None:
+    """Give a CPU run its share of the cores. `accelerate launch` holds each process to one thread, which suits GPUs."""
     if threads := settings.threads or _threads_asked_for():
         torch.set_num_threads(threads)
     elif not torch.cuda.is_available():
@@ -31,7 +31,8 @@ def use_the_cores(settings: GrpoSettings) -> None:
 
 def _threads_asked_for() -> int | None:
     """The user's own OMP_NUM_THREADS. A launcher writes one too, so under one it is what the launcher was given."""
-    environment, parent = dict(os.environ), psutil.Process().parent()
+    environment = dict(os.environ)
+    parent = psutil.Process().parent()
     if parent and ("ACCELERATE_MIXED_PRECISION" in environment or "TORCHELASTIC_RUN_ID" in environment):
         with suppress(psutil.Error):
             environment = parent.environ()
@@ -48,8 +49,8 @@ def load_tokenizer(settings: GrpoSettings) -> Any:
     return tokenizer
 
 
-def load_policy(settings: GrpoSettings) -> Any:
-    return with_adapter(AutoModelForCausalLM.from_pretrained(settings.model, dtype=resolve_dtype(settings)), settings)
+def load_base_model(settings: GrpoSettings) -> Any:
+    return AutoModelForCausalLM.from_pretrained(settings.model, dtype=settings.policy_dtype)
 
 
 def with_adapter(model: Any, settings: GrpoSettings) -> Any:
@@ -60,46 +61,48 @@ def with_adapter(model: Any, settings: GrpoSettings) -> Any:
 
 def stop_token_ids(policy: Any, tokenizer: Any) -> list[int]:
     configured = policy.generation_config.eos_token_id
-    return sorted({tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])} - {None})
+    if not isinstance(configured, list):
+        configured = [configured]
+    return sorted({tokenizer.eos_token_id, *configured} - {None})
 
 
-def unpadded(ids: list[int], stop_ids: Sequence[int]) -> list[int]:
-    return ids[: next((index + 1 for index, each in enumerate(ids) if each in stop_ids), None)]
+def prompt_ids(tokenizer: Any, problems: Sequence[Problem], settings: GrpoSettings) -> TokenIds:
+    template = {"add_generation_prompt": True, "return_dict": False, **settings.chat_template_kwargs}
+    return [tokenizer.apply_chat_template(problem["prompt"], **template) for problem in problems]
 
 
-def trainer_config(settings: GrpoSettings, folder: Path, reward_weights: Sequence[float]) -> GRPOConfig:
-    on_gpu = torch.cuda.is_available()
-    per_process = settings.completions_per_step // settings.processes
-    micro_batch_size = math.gcd(settings.micro_batch_size, per_process)
-    return GRPOConfig(
-        output_dir=str(folder),
-        seed=settings.seed,
-        use_cpu=not on_gpu,
-        bf16=on_gpu and resolve_dtype(settings) == "bfloat16",
-        max_steps=settings.max_steps,
-        learning_rate=settings.learning_rate,
-        lr_scheduler_type="constant",
-        num_generations=settings.group_size,
-        num_generations_eval=1,
-        per_device_train_batch_size=micro_batch_size,
-        gradient_accumulation_steps=per_process // micro_batch_size,
-        gradient_checkpointing=settings.gradient_checkpointing,
-        ddp_find_unused_parameters=False,
-        max_completion_length=settings.max_new_tokens,
-        temperature=settings.temperature,
-        chat_template_kwargs={"enable_thinking": settings.thinking},
-        use_vllm=settings.use_vllm,
-        vllm_gpu_memory_utilization=settings.vllm_memory,
-        vllm_max_model_length=settings.max_problem_tokens + settings.max_new_tokens + 256,  # With the chat template.
-        # The default drops whole completions on which vLLM and the trainer disagree, long ones most often.
-        vllm_importance_sampling_mode="token_truncate",
-        reward_weights=list(reward_weights) or None,
-        beta=0.0,  # TRL's beta is the KL weight; the verifier's is among the reward weights.
-        scale_rewards="none",  # Dividing by the group's deviation would undo the verifier's small weight.
-        mask_truncated_completions=False,
-        logging_steps=1,
-        save_steps=settings.save_every,
-        save_total_limit=2,
-        report_to="none",
-        disable_tqdm=True,
+def generate(policy: Any, tokenizer: Any, prompts: TokenIds, max_new_tokens: int, temperature: float) -> TokenIds:
+    """One completion of each prompt, in one batch, up to and with its stop token. A temperature of 0 is greedy."""
+    stop_ids = stop_token_ids(policy, tokenizer)
+    inputs = tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(policy.device)
+    # A checkpoint's own top_k, top_p and penalty must not apply: training samples without them.
+    sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
+    generated = policy.generate(
+        **inputs,
+        **sampling,
+        do_sample=bool(temperature),
+        repetition_penalty=1.0,
+        use_cache=True,
+        max_new_tokens=max_new_tokens,
+        eos_token_id=stop_ids,
+        pad_token_id=tokenizer.pad_token_id,
     )
+    return [_without_padding(row, stop_ids) for row in generated[:, inputs["input_ids"].shape[1] :].tolist()]
+
+
+def _without_padding(ids: list[int], stop_ids: Sequence[int]) -> list[int]:
+    for position, token in enumerate(ids):
+        if token in stop_ids:
+            return ids[: position + 1]
+    return ids
+
+
+def as_batch(problems: Sequence[Problem], completion_ids: TokenIds, tokenizer: Any) -> Batch:
+    """Problems and their completions as the columns that TRL gives a reward function."""
+    names = problems[0] if problems else ["prompt"]
+    batch = {name: [problem[name] for problem in problems] for name in names}
+    batch["prompts"] = batch.pop("prompt")
+    texts = [tokenizer.decode(ids, skip_special_tokens=True) for ids in completion_ids]
+    batch["completions"] = [[{"role": "assistant", "content": text}] for text in texts]
+    batch["completion_ids"] = completion_ids
+    return batch

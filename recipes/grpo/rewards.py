@@ -1,6 +1,6 @@
-"""The recipe's three rewards: correctness, format and the verifier's."""
+"""The recipe's rewards: correctness, format and the verifier's."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -11,116 +11,114 @@ from llmv_rl.completions.columns import column
 from llmv_rl.placebo import ShuffledRewardModel
 from llmv_rl.trainers.async_reward import Remembered
 
-from .own_task import own_function
-from .policy import resolve_dtype, stop_token_ids
-from .settings import NO_CHECKER, SELF, GrpoSettings
+from .own_task import load_checker, load_tools
+from .policy import Batch, stop_token_ids
+from .settings import SELF, GrpoSettings
+
+Rewards = dict[Callable[..., Any], float]  # Each reward function, with its weight.
 
 
-class CorrectnessReward:
-    def __init__(self, require_box: bool) -> None:
-        self.require_box = require_box
-        self.__name__ = "correct"
-
-    def __call__(self, completions: Sequence[Any], answer: Sequence[str], **_: Any) -> list[float]:
-        texts = map(completion_text, completions)
-        return [float(is_correct(text, gold, self.require_box)) for text, gold in zip(texts, answer, strict=True)]
-
-
-class FormatReward:
-    """1 for a completion that has a boxed answer and stops by itself."""
-
-    def __init__(self, stop_ids: Collection[int]) -> None:
-        self.stop_ids = stop_ids
-        self.__name__ = "format"
-
-    def __call__(self, completions: Sequence[Any], completion_ids: Sequence[Sequence[int]], **_: Any) -> list[float]:
-        return [
-            float(has_box(completion_text(completion)) and ids[-1] in self.stop_ids)
-            for completion, ids in zip(completions, completion_ids, strict=True)
-        ]
-
-
-def completion_text(completion: Any, keep_thinking: bool = False) -> str:
-    return "\n\n".join(completion_steps(completion, keep_thinking))
-
-
-def correctness_of(settings: GrpoSettings) -> Remembered | None:
-    """Remembered, so that it runs once a step however many ask."""
-    if settings.reward == NO_CHECKER:
+def load_verifier(settings: GrpoSettings) -> Verifier | None:
+    """Load the verifier, unless it is the policy itself or none is needed."""
+    if not settings.beta or settings.verifier.model == SELF:
         return None
-    own = own_function(settings.reward, "--reward") if settings.reward else None
-    correct = Remembered(own or CorrectnessReward(settings.require_box))
-    correct.__name__ = "correct"
-    return correct
+    return replace(settings.verifier, dtype=settings.policy_dtype).load()
 
 
-def graded_outside_training(correct: Remembered, batch: dict[str, Any], state: Any) -> Sequence[Any]:
-    """The function gets all that TRL would give it, but logs nothing."""
-    unlogged = dict.fromkeys(("log_metric", "log_extra"), lambda *_, **__: None)
-    return column(batch | unlogged | {"trainer_state": state}, correct)
-
-
-def briefing_of(settings: GrpoSettings) -> dict[str, Any]:
-    """The columns that the verifier sees."""
-    reference = "answer" if settings.use_reference else None
-    return {
-        "reference_column": reference,
-        "criteria_column": settings.criteria_column,
-        "evidence": settings.evidence_column,
-    }
-
-
-def build_rewards(
-    settings: GrpoSettings, policy: Any, tokenizer: Any, verifier: Verifier | None
-) -> dict[Callable[..., Any], float]:
-    """Each reward function with its weight. Without `verifier`, the policy's base weights judge."""
-    correct = correctness_of(settings)
-    rewards: dict[Callable[..., Any], float] = {correct: settings.correct_weight} if correct else {}
+def build_rewards(settings: GrpoSettings, policy: Any, tokenizer: Any, verifier: Verifier | None) -> Rewards:
+    """The trainer's reward functions. Without `verifier`, the policy's base weights judge."""
+    rewards: Rewards = {}
+    checker = build_checker(settings, tokenizer)
+    if checker:
+        rewards[checker] = settings.correct_weight
     if settings.format_weight or not settings.reward:
-        rewards[FormatReward(stop_token_ids(policy, tokenizer))] = settings.format_weight
+        rewards[format_reward(settings, tokenizer, stop_token_ids(policy, tokenizer))] = settings.format_weight
     if not settings.beta:
         return rewards
+
+    if verifier is None:
+        config = settings.verifier
+        verifier = Verifier.from_model(
+            policy, tokenizer, max_prompt_tokens=config.max_prompt_tokens, **config.verifier_arguments()
+        )
     model = (ShuffledRewardModel if settings.placebo else RewardModel)(
-        verifier or _own_verifier(settings, policy, tokenizer),
+        verifier,
         settings.mode,
         on_error=settings.on_error,
-        **asdict(settings.tournament),
         seed=settings.seed,
         frames=settings.max_completion_steps,
+        **asdict(settings.tournament),
     )
-    shared: dict[str, Any] = {
+    paid = {reward: weight for reward, weight in rewards.items() if weight}
+    arguments: dict[str, Any] = {
+        **judge_context(settings),
         "group_size": settings.group_size,
-        **briefing_of(settings),
-        "correctness": correct,
-        "other_rewards": [reward for reward, weight in rewards.items() if weight],
+        "correctness": checker,
+        "other_rewards": list(paid),
         "only_tied_groups": settings.only_tied_groups,
         "split": settings.split,
     }
     if not settings.is_guarded:
-        return rewards | {VerifierReward(model, standardize=settings.standardize, **shared): settings.beta}
-    extras: Any = {reward: weight for reward, weight in rewards.items() if weight and reward is not correct}
-    guarded = GuardedReward(
-        model, weight=settings.beta, provisional_trust=settings.provisional_trust, extra_rewards=extras, **shared
+        return rewards | {VerifierReward(model, standardize=settings.standardize, **arguments): settings.beta}
+    extras: Any = {reward: weight for reward, weight in paid.items() if reward is not checker}
+    guard = GuardedReward(
+        model, weight=settings.beta, provisional_trust=settings.provisional_trust, extra_rewards=extras, **arguments
     )
-    return dict.fromkeys(rewards, 0.0) | {guarded: 1.0}  # The guard pays the others, which stay to be logged.
+    return dict.fromkeys(rewards, 0.0) | {guard: 1.0}  # The guard pays the others, which stay to be logged.
 
 
-def restore_hacking_watch(rewards: Iterable[Any], rows: Sequence[dict[str, Any]]) -> None:
-    """A resumed run is still compared with its own beginning."""
-    for reward in (each for each in rewards if isinstance(each, VerifierReward)):
-        for row in (each for each in rows if "verifier/hacking_alarm" in each):
-            reward.hacking_watch.update(row["verifier/mean"], row["verifier/accuracy"])
+def judge_context(settings: GrpoSettings) -> dict[str, Any]:
+    """The arguments of a reward that say what the judge sees beside a prompt and its completion."""
+    return {
+        "reference_column": "answer" if settings.use_reference else None,
+        "criteria_column": settings.criteria_column,
+        "evidence": settings.evidence_column,
+        "tools": load_tools(settings).all(),
+    }
 
 
-def load_verifier(settings: GrpoSettings) -> Verifier | None:
-    """The verifier, unless it is the policy itself or none is needed."""
-    if not settings.beta or settings.verifier.model == SELF:
+def verifier_among(rewards: Rewards) -> VerifierReward | None:
+    return next((reward for reward in rewards if isinstance(reward, VerifierReward)), None)
+
+
+def build_checker(settings: GrpoSettings, tokenizer: Any) -> Remembered | None:
+    """The user's checker or the maths grader. It is remembered, so that it runs once a step however many ask."""
+    if not settings.has_checker:
         return None
-    return replace(settings.verifier, dtype=resolve_dtype(settings)).load()
+
+    def grade_maths(answer: Sequence[str], **batch: Any) -> list[float | None]:
+        replies = _replies(batch, tokenizer, settings)
+        grades = [is_correct(reply, gold, settings.require_box) for reply, gold in zip(replies, answer, strict=True)]
+        return [None if grade is None else float(grade) for grade in grades]
+
+    checker = Remembered(load_checker(settings) or grade_maths)
+    checker.__name__ = "correct"
+    return checker
 
 
-def _own_verifier(settings: GrpoSettings, policy: Any, tokenizer: Any) -> Verifier:
-    config = settings.verifier
-    return Verifier.from_model(
-        policy, tokenizer, max_prompt_tokens=config.max_prompt_tokens, **config.verifier_arguments()
-    )
+def format_reward(settings: GrpoSettings, tokenizer: Any, stop_ids: Collection[int]) -> Callable[..., list[float]]:
+    """A reward of 1 for a completion whose reply has a boxed answer, and which stops by itself."""
+
+    def format(**batch: Any) -> list[float]:
+        rows = zip(_replies(batch, tokenizer, settings), batch["completion_ids"], strict=True)
+        return [float(has_box(reply) and ids[-1] in stop_ids) for reply, ids in rows]
+
+    return format
+
+
+def grade_outside_training(checker: Remembered, batch: Batch, trainer_state: Any) -> list[float | None]:
+    """Call a checker with all that TRL would give it, but let it log nothing."""
+    unlogged = dict.fromkeys(("log_metric", "log_extra"), lambda *_, **__: None)
+    return list(column(batch | unlogged | {"trainer_state": trainer_state}, checker))
+
+
+def restore_hacking_watch(rewards: Rewards, rows: Sequence[dict[str, Any]]) -> None:
+    """Replay a resumed run's metrics, so that it is still compared with its own beginning."""
+    if reward := verifier_among(rewards):
+        for row in rows:
+            if "verifier/hacking_alarm" in row:
+                reward.hacking_watch.update(row["verifier/mean"], row["verifier/accuracy"])
+
+
+def _replies(batch: Batch, tokenizer: Any, settings: GrpoSettings) -> list[str]:
+    return ["\n\n".join(completion_steps(completion)) for completion in batch["completions"]]

@@ -1,76 +1,123 @@
-"""Saving completions with what they were paid and why, in the format that `llmv audit` and `llmv inspect` read."""
+"""Saves completions with what they were paid and why, for `llmv audit` and `llmv inspect`."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate.utils import gather_object
+from transformers import TrainerCallback
 
-from llmv_recipes.runs.folder import StepLog
-from llmv_recipes.runs.rollouts import FILES, table_of
 from llmv_rl import VerifierReward
-from llmv_rl.completions.chat import task_text
+from llmv_rl.completions.chat import completion_steps, task_text
 
-from ..runs.folder import is_main_process
-from .rewards import completion_text
+from ..runs.folder import StepLog, is_main_process
+from ..runs.rollouts import FILES, table_of
+from .policy import Batch
+from .settings import GrpoSettings
+from .trainer import RecipeTrainer
 
 Row = dict[str, Any]
 
+STEP_TABLES_A_RUN = 10
 
-def labelled_rows(batch: Mapping[str, Any], labels: Sequence[Any] | None, kind: type) -> list[Row]:
-    """`kind` is `bool` for the maths grader's labels, and `float` for a reward that may give partial credit."""
-    nothing = [None] * len(batch["prompts"])
-    columns = (
-        batch["prompts"],
-        batch["completions"],
-        nothing if labels is None else labels,
-        batch.get("answer", nothing),
-    )
-    return [
-        {
+
+def labelled_rows(batch: Batch, labels: Sequence[float | None] | None, settings: GrpoSettings) -> list[Row]:
+    """A row for each completion of a batch."""
+    rows = []
+    for index, (prompt, completion) in enumerate(zip(batch["prompts"], batch["completions"], strict=True)):
+        row = {
             "task": task_text(prompt),
-            "candidate": completion_text(completion, keep_thinking=True),
-            "label": None if label is None or math.isnan(label) else kind(label),
-            "reference": gold,
+            "candidate": "\n\n".join(completion_steps(completion, keep_thinking=True)),
+            "label": _label(labels[index], settings) if labels else None,
+            "reference": batch["answer"][index] if "answer" in batch else None,
         }
-        for prompt, completion, label, gold in zip(*columns, strict=True)
-    ]
+        rows.append(row)
+    return rows
+
+
+def _label(grade: float | None, settings: GrpoSettings) -> float | bool | None:
+    if grade is None or math.isnan(grade):
+        return None
+    return float(grade) if settings.reward else bool(grade)  # A user's checker may give partial credit.
 
 
 class RolloutWriter:
-    def __init__(self, folder: Path, step: int, label_kind: type) -> None:
-        self._label_kind = label_kind
-        self._folder, self._files = folder, {split: StepLog(folder / name) for split, name in FILES.items()}
-        if is_main_process():
-            self._files["train"].rewind(step)
-            self._files["eval"].rewind(step)
+    """Writes `rollouts.jsonl` and `eval_rollouts.jsonl`, from `step` on."""
 
-    def observe(self, trainer: Any, verifier: VerifierReward | None) -> None:
-        def save(batch: Mapping[str, Any], paid: Any, output: Mapping[str, Any]) -> None:
-            by_name = dict(zip(trainer.reward_func_names, paid.T.tolist(), strict=True))
-            rows = labelled_rows(batch, by_name.get("correct"), self._label_kind)
-            rewards = paid.nan_to_num() @ trainer.reward_weights.cpu()
-            advantages = output["advantages"]
-            if advantages.dim() > 1:  # Steps' credits sum to zero over the policy's own tokens.
-                own = output["completion_mask"] * output.get("tool_mask", 1)
-                advantages = (advantages * own).sum(1) / own.sum(1).clamp(min=1)
-            whys = verifier.explanations() if verifier else [None] * len(rows)
-            for row, reward, advantage, why in zip(rows, rewards.tolist(), advantages.tolist(), whys, strict=True):
-                stepwise = getattr(trainer, "process_weight", 0) * why["reward"] if why else 0
-                row |= {"reward": reward + stepwise, "advantage": advantage, "verifier": why}
-            rows = [row | {"group_index": n // trainer.num_generations} for n, row in enumerate(gather_object(rows))]
+    def __init__(self, settings: GrpoSettings, folder: Path, step: int) -> None:
+        self._settings = settings
+        self._folder = folder
+        self._files = {split: StepLog(folder / name) for split, name in FILES.items()}
+        if is_main_process():
+            for file in self._files.values():
+                file.rewind(step)
+
+    def follow(self, trainer: RecipeTrainer, verifier_reward: VerifierReward | None) -> None:
+        """Save each training step's completions."""
+
+        def save(batch: Batch, rewards_by_function: torch.Tensor, output: dict[str, Any]) -> None:
+            by_name = dict(zip(trainer.reward_func_names, rewards_by_function.T.tolist(), strict=True))
+            rows = labelled_rows(batch, by_name.get("correct"), self._settings)
+            rewards = (rewards_by_function.nan_to_num() @ trainer.reward_weights.cpu()).tolist()
+            explanations = verifier_reward.explanations() if verifier_reward else [None] * len(rows)
+            for row, reward, advantage, why in zip(rows, rewards, _advantages(output), explanations, strict=True):
+                if why and self._settings.credits_steps:  # This reward is not among the trainer's functions.
+                    reward += trainer.process_weight * why["reward"]
+                row |= {"reward": reward, "advantage": advantage, "verifier": why}
+            rows = gather_object(rows)
+            for index, row in enumerate(rows):
+                row["group_index"] = index // trainer.num_generations
             self.add("train", trainer.state.global_step + 1, rows)
 
-        trainer.observer = save
+        trainer.on_rollouts = save
 
     def add(self, split: str, step: int, rows: Sequence[Row]) -> None:
         if is_main_process():
             self._files[split].add(step, rows)
 
     def log_to_wandb(self, step: int) -> None:
-        import wandb
-
         if is_main_process() and (rows := table_of(self._folder)):
-            table = wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
-            wandb.log({"step": step, "verifier/rollouts": table})
+            _log_table("verifier/rollouts", rows, step)
+
+
+class StepTable(TrainerCallback):
+    """In the process mode, writes a few completions step by step with their scores, to `steps.jsonl` and to W&B."""
+
+    def __init__(self, reward: VerifierReward, settings: GrpoSettings, folder: Path, step: int) -> None:
+        self._reward = reward
+        self._settings = settings
+        self._file = StepLog(folder / "steps.jsonl")
+        self._is_due = False
+        if is_main_process():
+            self._file.rewind(step)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if (state.global_step - 1) % math.ceil(args.max_steps / STEP_TABLES_A_RUN) == 0:
+            self._is_due = True
+        if not (self._is_due and is_main_process()):
+            return
+        rows = self._reward.step_table(self._settings.show_steps)
+        if not rows:  # No group was scored, so the next step takes this one's turn.
+            return
+        self._is_due = False
+        self._file.add(state.global_step, rows)
+        if self._settings.wandb:  # It shows only the latest table of a name, so each holds the whole run.
+            _log_table("verifier/step_table", list(self._file), state.global_step)
+
+
+def _advantages(output: dict[str, Any]) -> list[float]:
+    """Each completion's advantage. In the process mode it is the mean over the policy's own tokens."""
+    advantages = output["advantages"]
+    if advantages.dim() > 1:
+        own_tokens = output["completion_mask"] * output.get("tool_mask", 1)
+        advantages = (advantages * own_tokens).sum(1) / own_tokens.sum(1).clamp(min=1)
+    return advantages.tolist()
+
+
+def _log_table(name: str, rows: Sequence[Row], step: int) -> None:
+    import wandb
+
+    table = wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
+    wandb.log({"step": step, name: table})

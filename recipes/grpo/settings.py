@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
+
 from llmv_rl import GuardedReward, RewardModel
 from llmv_rl.criteria import load_criteria
 from llmv_rl.flags import default_of, nested, option
@@ -159,6 +161,20 @@ class GrpoSettings(RecipeSettings):
         return row["step"] >= self.max_steps or (row["step"] > 0 and is_good_enough)
 
     @property
+    def policy_dtype(self) -> str:
+        """The precision that the policy runs in."""
+        if self.dtype != "auto":
+            return self.dtype
+        # Emulated bfloat16 is far slower than float32.
+        if torch.cuda.is_available():
+            return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+        return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+
+    @property
+    def chat_template_kwargs(self) -> dict[str, Any]:
+        return {"enable_thinking": self.thinking}
+
+    @property
     def has_checker(self) -> bool:
         return self.reward != NO_CHECKER
 
@@ -178,10 +194,6 @@ class GrpoSettings(RecipeSettings):
     @property
     def completions_per_step(self) -> int:
         return self.group_size * self.groups_per_step
-
-    @property
-    def label_kind(self) -> type:
-        return float if self.reward else bool
 
     @property
     def processes(self) -> int:

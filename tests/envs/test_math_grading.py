@@ -150,7 +150,7 @@ def test_a_time_out_is_counted_and_not_remembered(monkeypatch):
     stall(monkeypatch, 3)
     before = timeouts()
     with pytest.warns(GraderTimeoutWarning, match="ran out of time"):
-        assert not is_correct(r"\boxed{\frac{2}{22}}", "1/11")
+        assert is_correct(r"\boxed{\frac{2}{22}}", "1/11") is None
     assert is_correct(r"\boxed{\frac{2}{22}}", "1/11") and timeouts() == before + 1
 
 
@@ -158,7 +158,7 @@ def test_a_time_out_is_counted_and_not_remembered(monkeypatch):
 def test_an_answer_that_cannot_be_worked_out_is_given_up(monkeypatch):
     monkeypatch.setattr(grading, "TIME_LIMITS", (1, 2))
     with pytest.warns(GraderTimeoutWarning):
-        assert not is_correct(r"\boxed{9^{9^{9^{9}}}}", "7")
+        assert is_correct(r"\boxed{9^{9^{9^{9}}}}", "7") is None
 
 
 def test_another_thread_gets_an_error_and_no_verdict():

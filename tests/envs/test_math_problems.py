@@ -4,9 +4,8 @@ import datasets
 import pandas
 import pytest
 
-from llmv_envs.math.generated import generated_problems
 from llmv_envs.math.grading import is_correct
-from llmv_envs.math.problems import Problem, load_problems
+from llmv_envs.math.problems import Problem, generated_problems, load_problems
 
 ROWS = [{"problem": 'Half of 1, "exactly";\nshow it', "answer": r"\frac{1}{2}"}, {"problem": "Zéro?", "answer": "0"}]
 EXPECTED = [Problem(**row) for row in ROWS]

@@ -34,5 +34,5 @@ def test_short_generated_problems_are_not_sized_as_the_longest_allowed():
 
 def test_lent_trust_with_no_guard_is_refused(capsys):
     with pytest.raises(SystemExit):
-        parse_settings(GrpoSettings, ["--preset=cpu", "--provisional-trust=0", "--beta=0.3"])
+        parse_settings(GrpoSettings, ["--preset=cpu", "--provisional-trust=0", "--guard=false"])
     assert "--guard true" in capsys.readouterr().err

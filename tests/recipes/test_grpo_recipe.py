@@ -14,8 +14,7 @@ from trl import GRPOTrainer
 
 from llmv_recipes import grpo_math
 from llmv_recipes.grpo import settings as grpo_settings
-from llmv_recipes.grpo.policy import trainer_config
-from llmv_recipes.grpo.rewards import FormatReward
+from llmv_recipes.grpo.trainer import trainer_config
 from llmv_recipes.runs.settings import CONFIGS, PRESETS, parse_settings
 from llmv_rl import Verifier, VerifierError
 from llmv_rl.analysis import read_tasks
@@ -75,7 +74,7 @@ def test_tied_groups_get_advantages_only_from_the_verifier(flags, steps, tmp_pat
     assert [(row["step"], "eval/accuracy" in row) for row in rows] == [(0, True), (1, False), (2, True)]
     assert (rows[1]["rewards/correct/std"], rows[1]["verifier/only_gradient_share"]) == (0, 1)
     config = json.loads((tmp_path / "run" / "config.json").read_text())
-    assert (config["format_version"], config["settings"]["beta"], "trl" in config["versions"]) == (1, 0.1, True)
+    assert (config["format_version"], config["settings"]["beta"], "trl" in config["versions"]) == (2, 0.1, True)
 
     steps.clear()
     grpo_math.main(flags("--beta=0", "--verifier=/never/loaded", folder="sparse"))
@@ -90,30 +89,6 @@ def test_the_guard_is_the_only_reward_that_is_paid_and_its_trust_is_saved(flags,
         assert row["grad_norm"] > 0 and row["rewards/correct/mean"] == 0
         assert row["verifier/only_gradient_share"] == 1
     assert '"lent": 0.25' in (tmp_path / "run" / "checkpoint-2" / "trainer_state.json").read_text()
-
-
-@pytest.mark.parametrize(
-    "given, guard, style, scale, view",
-    [
-        ("--preset cpu", True, "plain", "yes_no", "answer"),
-        ("--preset gpu", True, "plain", "yes_no", None),
-        ("--preset paper", False, "paper", "letters", None),
-        ("--preset cpu --beta 0.1", False, "plain", "yes_no", "answer"),
-        ("--preset cpu --beta 2 --guard true --style paper", True, "paper", "letters", None),
-        ("--preset gpu --format-weight 0 --scale digits --view reply", False, "plain", "digits", "reply"),
-    ],
-)
-def test_what_presets_and_flags_make_of_the_guard_and_the_wording(given, guard, style, scale, view):
-    settings = parse_settings(grpo_settings.GrpoSettings, given.split())
-    assert (settings.guard, settings.style, settings.scale, settings.view) == (guard, style, scale, view)
-
-
-@pytest.mark.parametrize(
-    "flags_given, schedule", [("", "seeded"), ("--pivots 3", "pivot"), ("--aggregation wins", "pivot")]
-)
-def test_a_pivot_tournaments_flags_still_choose_it_in_the_gpu_preset(flags_given, schedule):
-    given = ["--preset=gpu", *flags_given.split()]
-    assert parse_settings(grpo_settings.GrpoSettings, given).schedule == schedule
 
 
 def test_the_verifier_can_be_the_only_reward(flags, steps, tiny):
@@ -140,7 +115,7 @@ def test_the_gpu_preset_trains_and_its_self_verifier_does_not_move(flags, steps,
     assert verifier.backend.source.model is base
     adapter = load_file(tmp_path / "run" / "adapter" / "adapter_model.safetensors")
     assert all(weight.abs().max() > 1e-3 for name, weight in adapter.items() if "lora_B" in name)
-    untrained = Verifier.from_pretrained(tiny, style="plain", min_mass=0, dtype=base.dtype)
+    untrained = Verifier.from_pretrained(tiny, "math", min_mass=0, dtype=base.dtype)
     assert np.array_equal(*(each.score("1 + 1?", ["2", "3"]) for each in (verifier, untrained)))
 
 
@@ -271,7 +246,11 @@ def test_every_preset_makes_a_valid_trainer_config(preset, tmp_path):
     assert (config.beta, config.scale_rewards) == (0, "none")
     if preset == "paper":
         assert (config.generation_batch_size, config.num_generations, config.use_vllm) == (1024, 16, True)
-        assert (config.learning_rate, config.max_completion_length, settings.aggregation) == (2e-5, 512, "wins")
+        assert (config.learning_rate, config.max_completion_length, settings.tournament.aggregation) == (
+            2e-5,
+            512,
+            "wins",
+        )
     if preset == "gpu":
         assert (config.use_vllm, config.max_completion_length, settings.thinking) == (True, 2048, False)
 
@@ -281,10 +260,6 @@ def test_accelerate_reads_the_shipped_configs():
 
     files = sorted((CONFIGS / "accelerate").glob("*.yaml"))
     assert [load_config_from_file(str(file)).num_processes for file in files] == [8, 16, 1]
-
-
-def test_the_format_reward_needs_a_box_and_a_clean_stop():
-    assert FormatReward([2])([r"\boxed{1}", r"\boxed{1}", "1"], [[5, 2], [5, 6], [5, 2]]) == [1, 0, 0]
 
 
 def test_a_run_cut_short_is_evaluated_where_it_ends_and_an_edited_file_is_noticed(flags, tmp_path, capsys):

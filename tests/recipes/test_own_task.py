@@ -76,7 +76,7 @@ def flags(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delitem(sys.modules, "my_task", raising=False)
-    own_task._named.cache_clear()
+    own_task._import_named.cache_clear()
     (tmp_path / "my_task.py").write_text(TASK)
     for name, numbers in {"train": range(4), "test": range(4, 7)}.items():
         notes = {"a": 1}, {"b": 2.5}, 5
@@ -174,7 +174,7 @@ def test_tools_and_an_environment_are_played_in_training_and_in_evaluation(flags
         ("--reward=my_task:narrow", "**kwargs"),
         ("--reward=my_task:was_opened", "'environments'"),
         ("--criteria-column=rubric", "need --reward"),
-        ("--reward=none --guard=true", "only the verifier"),
+        ("--reward=none --beta=0", "only the verifier"),
         ("--reward=none --criteria-column=word", "must be a list"),
         ("--reward=none --criteria-column=lost", "'lost'"),
         ("--reward=none --eval-data=generated", "give both"),

@@ -1,7 +1,7 @@
 import pytest
 
 from llmv_recipes.dsrl.stalls import GaveUp, SuccessWatch
-from llmv_recipes.grpo.stalls import StallWatch
+from llmv_recipes.grpo.monitor import StallWatch
 
 FAILURE, SUCCESS = {"train/success": 0.0}, {"train/success": 1.0}
 
