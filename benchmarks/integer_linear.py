@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from llmv_rl.backends.local import trial
+from llmv_rl.backends.local import sharing
 
 ROWS, NORM = 6, 32767.0
 
@@ -70,5 +70,5 @@ def in_integers(model: Any) -> Any:
 
 
 def load_in_integers(name: str) -> Any:
-    trial.FLOAT32_TOLERANCE = trial.TF32_TOLERANCE  # These layers round about as TF32 does.
+    sharing.FLOAT32_TOLERANCE = sharing.TF32_TOLERANCE  # These layers round about as TF32 does.
     return in_integers(AutoModelForCausalLM.from_pretrained(name, dtype="auto"))

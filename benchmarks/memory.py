@@ -28,11 +28,9 @@ from llmv_recipes.grpo.settings import GrpoSettings
 from llmv_recipes.runs.machine import GIB
 from llmv_recipes.runs.settings import parse_settings
 from llmv_rl.backends.local import tree
-from llmv_rl.backends.local.decoder import Decoder, Memory
+from llmv_rl.backends.local.backend import GPU_BATCH_TOKENS, SESSION_TOKENS
+from llmv_rl.backends.local.decoder import Decoder, KVState
 from llmv_rl.backends.local.kernels.triton import TritonKernels
-
-# The in-process backend's limits on a card.
-BATCH_TOKENS = KEPT_TOKENS = 16_384
 
 
 class PeakMemory(TorchDispatchMode):
@@ -61,8 +59,8 @@ def _storages(values: Any) -> dict[int, Any]:
     return {id(storage): storage for storage in storages}
 
 
-def _card_attention(module: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> tuple[Any, None]:
-    """What PyTorch runs for a padded batch on a card. The meta device would pick the version that is quadratic."""
+def _gpu_attention(module: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> tuple[Any, None]:
+    """What PyTorch runs for a padded batch on a GPU. The meta device would pick the version that is quadratic."""
     key, value = (each.repeat_interleave(module.num_key_value_groups, dim=1) for each in (key, value))
     mask = query.new_empty(len(query), 1, query.shape[2], key.shape[2]).expand(-1, query.shape[1], -1, -1)
     output = torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, mask, True)[0]
@@ -71,9 +69,9 @@ def _card_attention(module: Any, query: Any, key: Any, value: Any, *_: Any, **__
 
 def measure_training(config: Any, settings: GrpoSettings) -> int:
     """Without autocast, which the meta device lacks, the adapter's activations are float32, so this errs high."""
-    AttentionInterface.register("as_on_a_card", _card_attention)
+    AttentionInterface.register("as_on_a_gpu", _gpu_attention)
     base = random_model(config, "meta", torch.bfloat16)
-    base.config._attn_implementation = "as_on_a_card"
+    base.config._attn_implementation = "as_on_a_gpu"
     add_fused_lm_head(base, outputs=("log_probs", "entropy"))
     with torch.device("meta"):
         policy = with_adapter(base, settings).train()
@@ -97,13 +95,13 @@ def measure_scoring(config: Any, settings: GrpoSettings) -> int:
     answers = rng.integers(0, 1000, (settings.group_size, settings.max_new_tokens))
     criteria = rng.integers(0, 1000, (3, 150))
     stems = [np.concatenate([task, answer]) for answer in answers]
-    kept = stems[: max(1, KEPT_TOKENS // len(stems[0]))]
-    decoder, held = Decoder(random_model(config, "meta", torch.bfloat16)), Memory()
+    kept = stems[: max(1, SESSION_TOKENS // len(stems[0]))]
+    decoder, held = Decoder(random_model(config, "meta", torch.bfloat16)), KVState()
     with PeakMemory() as memory, _unlaunched_kernels(), torch.no_grad():
         for shift in (1, 2):
             pairs = zip(stems, np.roll(answers, shift, axis=0), strict=True)
             prompts = [np.concatenate([*pair, criterion]) for pair in pairs for criterion in criteria]
-            held = tree.run_tree(decoder, prompts, kept, held, BATCH_TOKENS).memory
+            held = tree.run_tree(decoder, prompts, kept, held, GPU_BATCH_TOKENS).kv_state
     return memory.peak
 
 

@@ -4,7 +4,6 @@ import os
 import pickle
 import random
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,15 +11,15 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from workloads import Rounds, Workload
+from workloads import Rounds
 
 from llmv_rl.backends.base import Prompt, Reading
+from llmv_rl.backends.encoding import Tokens
 from llmv_rl.backends.local.backend import TransformersBackend
 from llmv_rl.backends.local.kernels.plain import Kernels
-from llmv_rl.backends.local.plan import Tokens, plan_prefixes
-from llmv_rl.scale import SCALES
+from llmv_rl.backends.local.plan import plan_prefixes
+from llmv_rl.scale import Scale
 
-SCALE = SCALES["letters"]
 MOST_LIMIT_TOKENS = 16_384
 VLLM_ENVIRONMENT = {
     "VLLM_CPU_KVCACHE_SPACE": "4",
@@ -49,12 +48,13 @@ def timed(work: Callable[[], T]) -> tuple[float, T]:
     return time.perf_counter() - started, result
 
 
-def largest_error(ours: Sequence[Reading], theirs: Sequence[Sequence[float]]) -> float:
-    return float(np.abs(SCALE.expectation([r.probabilities for r in ours]) - SCALE.expectation(theirs)).max())
+def largest_error(ours: Sequence[Reading], theirs: Sequence[Sequence[float]], scale: Scale) -> float:
+    our_scores = scale.expectation([reading.probabilities for reading in ours])
+    return float(np.abs(our_scores - scale.expectation(theirs)).max())
 
 
 def token_ids(backend: Any, prompts: Sequence[Prompt]) -> list[Tokens]:
-    return [each.tokens for each in backend.encoder.encode(prompts, None)]
+    return [each.tokens for each in backend.encoder.encode(prompts)]
 
 
 def linear_layers(module: torch.nn.Module) -> list[torch.nn.Linear]:
@@ -65,15 +65,14 @@ class Flat:
     """The model's own forward pass on a sample of the prompts, one at a time, scaled up by their tokens."""
 
     def __init__(self, backend: Any, sample: int) -> None:
-        self._backend = TransformersBackend(backend.source)
-        self._backend.engine = None
+        self._backend = TransformersBackend(backend.source, share_prefixes=False)
         self._sample, self._rng = sample, random.Random(0)
 
-    def read(self, prompts: Sequence[Prompt]) -> list[Reading]:
+    def read(self, prompts: Sequence[Prompt], scale: Scale) -> list[Reading]:
         self._backend.forget()
-        return self._backend.read(prompts, SCALE)
+        return self._backend.read(prompts, scale)
 
-    def __call__(self, rounds: Rounds) -> Timing:
+    def __call__(self, rounds: Rounds, scale: Scale) -> Timing:
         sample = everything = [pair for each in rounds for pair in each]
         if self._sample and everything[0][0].frames:
             # A frame costs more than its tokens suggest, so the sample has the mean length: a prefix and its mirror.
@@ -82,9 +81,10 @@ class Flat:
             sample = [by_length[index], by_length[~index]]
         elif self._sample:
             sample = self._rng.sample(everything, min(self._sample, len(everything)))
-        seconds, readings = timed(lambda: self.read([prompt for prompt, _ in sample]))
+        seconds, readings = timed(lambda: self.read([prompt for prompt, _ in sample], scale))
         share = sum(r.prompt_tokens for r in readings) / sum(r.prompt_tokens for _, r in everything)
-        return Timing(seconds / share, largest_error([r for _, r in sample], [r.probabilities for r in readings]))
+        error = largest_error([ours for _, ours in sample], [reading.probabilities for reading in readings], scale)
+        return Timing(seconds / share, error)
 
 
 class Limit:
@@ -102,7 +102,7 @@ class Limit:
         self._share = rows * self._passes / self.tokens
         self._multiply(1)
 
-    def __call__(self, rounds: Rounds) -> Timing:
+    def __call__(self, rounds: Rounds, scale: Scale) -> Timing:
         return Timing(timed(lambda: self._multiply(self._passes))[0] / self._share)
 
     @torch.no_grad()
@@ -121,60 +121,33 @@ class Vllm:
         environment = VLLM_ENVIRONMENT | {"OMP_NUM_THREADS": threads} | dict(os.environ)
         environment.pop("PYTHONPATH", None)
         command = [python, str(Path(__file__).with_name("vllm_worker.py"))]
-        self._process = _Worker(command, environment, "vLLM")
+        self._process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         if images := getattr(source.processor, "image_processor", None):
             same = {name: getattr(images, name) for name in ("do_image_splitting", "size") if hasattr(images, name)}
             same["size"] = {name: edge for name, edge in dict(same["size"]).items() if edge}
             settings = {"mm_processor_kwargs": same, "limit_mm_per_prompt": {"image": 10}} | settings
-        self._process.ask({"model": source.name, "dtype": str(source.model.dtype).removeprefix("torch.")} | settings)
+        self._ask({"model": source.name, "dtype": str(source.model.dtype).removeprefix("torch.")} | settings)
 
-    def __call__(self, rounds: Rounds) -> Timing:
+    def __call__(self, rounds: Rounds, scale: Scale) -> Timing:
         requests = [[self._request(prompt) for prompt, _ in each] for each in rounds]
-        seconds, probabilities, sent, cached = self._process.ask((requests, self._backend.encoder.score_ids(SCALE)))
+        seconds, probabilities, sent, cached = self._ask((requests, self._backend.encoder.score_ids(scale)))
         ours = [reading for each in rounds for _, reading in each]
         if sent != sum(reading.prompt_tokens for reading in ours):
             raise SystemExit("vLLM read other tokens than the scorer, so no speed is reported")
-        return Timing(seconds, largest_error(ours, probabilities), sent - cached)
+        return Timing(seconds, largest_error(ours, probabilities, scale), sent - cached)
 
     def close(self) -> None:
-        self._process.close()
+        self._process.communicate()
 
-    def _request(self, prompt: Prompt) -> tuple[list[int], list[tuple[str, tuple[int, ...], bytes]]]:
-        encoder = self._backend.encoder
-        frames = [(frame.digest, frame.pixels.shape, frame.pixels.tobytes()) for frame in prompt.frames]
-        return encoder.tokenizer.encode(encoder.render(prompt), add_special_tokens=False), frames
-
-
-class Release:
-    """Another checkout's scorer, in a process of its own. It gets the workload and writes its own prompts."""
-
-    def __init__(self, checkout: Path, backend: Any) -> None:
-        command = [sys.executable, str(Path(__file__).with_name("release_worker.py"))]
-        environment = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": str(torch.get_num_threads())}
-        self._process = _Worker(command, environment, "the other checkout")
-        self._process.ask((str(checkout.resolve()), backend.source.name, str(backend.source.dtype).rpartition(".")[2]))
-
-    def timing(self, workload: Workload, ours: Sequence[Any]) -> Timing:
-        groups = [[(each.task, list(each.steps)) for each in group] for group in workload.groups]
-        seconds, scores = self._process.ask((workload.mode, workload.criteria, groups))
-        return Timing(seconds, float(np.abs(np.concatenate([result.scores for result in ours]) - scores).max()))
-
-    def close(self) -> None:
-        self._process.close()
-
-
-class _Worker:
-    def __init__(self, command: list[str], environment: dict[str, str], name: str) -> None:
-        self._name = name
-        self._process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
-
-    def ask(self, message: Any) -> Any:
+    def _ask(self, message: object) -> Any:
         pickle.dump(message, self._process.stdin)
         self._process.stdin.flush()
         try:
             return pickle.load(self._process.stdout)
         except EOFError:
-            raise SystemExit(f"{self._name} failed; its error is above") from None
+            raise SystemExit("vLLM failed; its error is above") from None
 
-    def close(self) -> None:
-        self._process.communicate()
+    def _request(self, prompt: Prompt) -> tuple[list[int], list[tuple[str, tuple[int, ...], bytes]]]:
+        encoder = self._backend.encoder
+        frames = [(frame.digest, frame.pixels.shape, frame.pixels.tobytes()) for frame in prompt.frames]
+        return encoder.tokenizer.encode(encoder.render(prompt), add_special_tokens=False), frames

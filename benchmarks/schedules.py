@@ -17,7 +17,7 @@ from workloads import Recorder, Texts
 
 from llmv_rl import Verifier
 from llmv_rl.analysis import read_tasks, statistics
-from llmv_rl.backends.local.encoding import PromptEncoder
+from llmv_rl.backends.encoding import PromptEncoder
 from llmv_rl.backends.local.plan import plan_prefixes
 from llmv_rl.backends.scripted import ScriptedBackend
 from llmv_rl.files import JsonlLog
@@ -94,7 +94,7 @@ def simulate(errors: Errors, size: int, count: int, tokenizer: Any) -> tuple[dic
             recorder = Recorder(judge)
             agreements[name].append(agreement(play(recorder, group, name)[0], right))
             if index < COUNTED_GROUPS:
-                encoded = encoder.encode([prompt for each in recorder.rounds for prompt, _ in each], None)  # type: ignore[arg-type]
+                encoded = encoder.encode([prompt for each in recorder.rounds for prompt, _ in each])
                 tokens[name].append(len(plan_prefixes([each.tokens for each in encoded])))
     return agreements, {name: float(np.mean(each)) for name, each in tokens.items()}
 

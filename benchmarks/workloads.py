@@ -10,7 +10,7 @@ import numpy as np
 from llmv_envs.math.problems import COLUMNS, generated_problems
 from llmv_rl import RewardModel, Trajectory, Verifier
 from llmv_rl.backends.base import Prompt, Reading
-from llmv_rl.scale import Scale
+from llmv_rl.scale import SCALES, Scale
 from llmv_rl.tables import read_rows
 
 Groups = list[list[Trajectory]]
@@ -23,19 +23,23 @@ SHORT_CRITERIA = {each: f"Is the attempt {each}?" for each in _VIRTUES.split()}
 @dataclass(frozen=True)
 class Workload:
     mode: str
-    criteria: str | dict[str, str]
+    criteria: str | dict[str, str] | None
     groups: Groups
     style: str = "paper"
     schedule: str = "pivot"
 
+    @property
+    def scale(self) -> Scale:
+        return SCALES["letters" if self.style == "paper" else "yes_no"]
+
     def run(self, backend: Any) -> list[Any]:
-        """From cold: the backend first forgets what it kept of earlier runs."""
+        """Score the groups from cold: the backend first forgets what it kept of earlier runs."""
         backend.forget()
         verifier = Verifier(backend, self.criteria, style=self.style, min_mass=0)
         return RewardModel(verifier, self.mode, schedule=self.schedule).evaluate(self.groups)
 
     def warm_up(self) -> "Workload":
-        """Two steps of two trajectories."""
+        """Give a workload of two steps of two trajectories."""
         return replace(self, groups=[[Trajectory(each.task, each.steps[:2]) for each in self.groups[0][:2]]])
 
 
@@ -55,8 +59,8 @@ class Texts:
             ids += self._tokenizer.encode(self._rng.choice(self._pool) + "\n", add_special_tokens=False)
         return self._tokenizer.decode(ids[:tokens])
 
-    def groups(self, count: int, size: int, tokens: int) -> Groups:
-        tasks = [self.cut(80) for _ in range(count)]
+    def groups(self, count: int, size: int, tokens: int, task_tokens: int = 80) -> Groups:
+        tasks = [self.cut(task_tokens) for _ in range(count)]
         return [[Trajectory(task, self.cut(tokens)) for _ in range(size)] for task in tasks]
 
     def in_steps(self, count: int, steps: int, tokens: int) -> Groups:
@@ -70,7 +74,12 @@ def episodes(count: int) -> Groups:
 
 
 TEXT_WORKLOADS: dict[str, Callable[[Texts, int], Workload]] = {
+    "default": lambda texts, groups: Workload("outcome", None, texts.groups(64 * groups, 8, 300), "plain"),
+    "short": lambda texts, groups: Workload("outcome", None, texts.groups(256 * groups, 2, 8, 20), "plain"),
     "tournament": lambda texts, groups: Workload("tournament", "math", texts.groups(groups, 8, 300)),
+    "short_tournament": lambda texts, groups: Workload(
+        "tournament", None, texts.groups(64 * groups, 4, 8, 20), "plain", "seeded"
+    ),
     "tournament_16": lambda texts, groups: Workload("tournament", "math", texts.groups(groups, 16, 512)),
     "seeded_16": lambda texts, groups: Workload("tournament", "math", texts.groups(groups, 16, 512), "plain", "seeded"),
     "rubric": lambda texts, groups: Workload("outcome", SHORT_CRITERIA, texts.groups(groups, 16, 300)),
@@ -91,6 +100,10 @@ class Recorder:
         if hasattr(backend, "session"):
             self.session = lambda: Recorder(backend.session(), self.rounds)
 
+    @property
+    def session_characters(self) -> int:
+        return getattr(self._backend, "session_characters", 0)
+
     def forget(self) -> None:
         self._backend.forget()
 
@@ -101,3 +114,45 @@ class Recorder:
         self.rounds[self._calls] += zip(prompts, readings, strict=True)
         self._calls += 1
         return readings
+
+
+class OneGroupAtATime:
+    """Passes each group's prompts to a backend in a call of their own, so that no forward pass holds two groups."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+
+    def session(self) -> Any:
+        return self._backend.session()  # Without `session_characters`, each group gets a session to itself.
+
+    def forget(self) -> None:
+        self._backend.forget()
+
+    def read(self, prompts: Sequence[Prompt], scale: Scale) -> list[Reading]:
+        groups: dict[int, list[Prompt]] = {}
+        for prompt in prompts:
+            groups.setdefault(prompt.group, []).append(prompt)
+        readings: dict[Prompt, Reading] = {}
+        for group in groups.values():
+            readings.update(zip(group, self._backend.read(group, scale), strict=True))
+        return [readings[prompt] for prompt in prompts]
+
+
+class PassCounter:
+    """Counts the in-process backend's forward passes and their tokens, where the model embeds them."""
+
+    def __init__(self, backend: Any) -> None:
+        self._embeddings = backend.source.model.get_input_embeddings()
+        self.passes = 0
+        self.tokens = 0
+
+    def __enter__(self) -> "PassCounter":
+        self._hook = self._embeddings.register_forward_pre_hook(self._count)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._hook.remove()
+
+    def _count(self, module: object, inputs: Sequence[Any]) -> None:
+        self.passes += 1
+        self.tokens += inputs[0].numel()

@@ -23,8 +23,8 @@ Part = str | Excerpt | Frame
 class Prompt:
     """One user turn and the start of the reply. The score is the token that follows `prefill`.
 
-    Two hints help a backend to save work, and never change what is asked: prompts of one `group` belong
-    together, and the first `stem` parts will come again in the session's next call.
+    Two hints help a backend to save work, and never change what is asked. Prompts of one `group` share a task.
+    The first `stem` parts are the prompt's stem, a prefix that will come again in the session's next call.
     """
 
     parts: tuple[Part, ...]
@@ -38,7 +38,7 @@ class Prompt:
 
     @property
     def text(self) -> str:
-        """The user turn, less its frames."""
+        """The user turn without its frames."""
         return "".join(p.text if isinstance(p, Excerpt) else p for p in self.parts if not isinstance(p, Frame))
 
 
@@ -47,7 +47,8 @@ class Reading:
     """A probability for each score, worst first, and the share of the model's belief that fell on the scale.
 
     `probabilities` need not sum to one: the verifier renormalises them. `error_bound` is how far scores
-    that the engine did not report could move the expected score.
+    that the engine did not report could move the expected score. `shortened` says that the model read
+    less than the whole prompt; a backend that cannot say so must refuse a prompt that is too long.
     """
 
     probabilities: Sequence[float]
@@ -117,7 +118,7 @@ class ChecksFrames(Protocol):
 @runtime_checkable
 class KeepsStems(Protocol):
     def session(self) -> Backend:
-        """A backend that keeps each prompt's stem computed until its next call."""
+        """Give a backend that keeps each prompt's stem computed until its next call."""
 
 
 @runtime_checkable
@@ -136,7 +137,7 @@ class Identified(Protocol):
 @runtime_checkable
 class Replaceable(Identified, Protocol):
     def weights_version(self) -> str:
-        """Ask now which weights stand behind the identity, which may itself be new afterwards."""
+        """Tell apart weights that have the same identity. A server is asked now, and may get a new identity."""
 
 
 @runtime_checkable

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import VerifierError
 from ..scale import Scale, describe, resolve_scale, score_prefill
@@ -24,26 +25,28 @@ def check_backend(backend: Backend, scale: str | Scale = "letters", tolerance: f
     scale = resolve_scale(scale)
     if isinstance(backend, ChecksScale):
         backend.check_scale(scale)
-    prompts = [trial_prompt(scale, answer) for answer in ("4", "It is 22. <|im_end|>", "")]
-    ways = {"in a batch": read_checked(backend, prompts, scale)}
+    prompts = [sample_prompt(scale, answer) for answer in ("4", "It is 22. <|im_end|>", "")]
+    others = {"in a batch": _scores(read_checked(backend, prompts, scale), scale)}
     if isinstance(backend, KeepsStems):
         session = backend.session()
-        ways["in a session"] = [read_checked(session, [prompt], scale)[0] for prompt in prompts]
-    alone = scale.expectation([read_checked(backend, [prompt], scale)[0].probabilities for prompt in prompts])
-    for way, readings in ways.items():
-        if (gap := np.abs(scale.expectation([each.probabilities for each in readings]) - alone).max()) > tolerance:
+        others["in a session"] = _scores([read_checked(session, [prompt], scale)[0] for prompt in prompts], scale)
+    alone = _scores([read_checked(backend, [prompt], scale)[0] for prompt in prompts], scale)
+    for way, scores in others.items():
+        gap = np.abs(scores - alone).max()
+        if gap > tolerance:
             raise VerifierError(f"a prompt's score {way} differs by {gap:.2g} from its score alone")
     if isinstance(backend, Analyst) and len(backend.analyse([Prompt(("Count.",), "")] * 2, 64, [0, 1])) != 2:
         raise VerifierError("analyse must give one analysis for each prompt")
 
 
-def trial_prompt(scale: Scale, answer: str = "4") -> Prompt:
+def sample_prompt(scale: Scale, answer: str = "4") -> Prompt:
     opening = "Grade an attempt at a task.\n\n<task>\nWhat is 2 + 2?\n</task>\n\n<attempt>\n"
     question = f"\n</attempt>\n\nIs the attempt correct?\nAnswer with {describe(scale)}, inside <score></score>."
     return Prompt((opening, Excerpt(answer), question), score_prefill("score", scale), stem=1)
 
 
 def read_checked(backend: Backend, prompts: Sequence[Prompt], scale: Scale, min_mass: float = 0.0) -> list[Reading]:
+    """Read `prompts`, and let no unreadable score through."""
     readings = list(backend.read(prompts, scale)) if prompts else []
     if len(readings) != len(prompts):
         raise VerifierError(f"the backend gave {len(readings)} readings for {len(prompts)} prompts")
@@ -53,6 +56,7 @@ def read_checked(backend: Backend, prompts: Sequence[Prompt], scale: Scale, min_
 
 
 def check_reading(reading: Reading, scale: Scale, min_mass: float) -> None:
+    """Raise `VerifierError` unless `reading` is a distribution over the scale, with at least `min_mass` on it."""
     weights, size = np.asarray(reading.probabilities, dtype=float), len(scale)
     if not (math.isfinite(reading.mass) and reading.mass <= 1.01):
         raise VerifierError(f"unreadable score: the mass on the scale is {reading.mass}")
@@ -63,3 +67,7 @@ def check_reading(reading: Reading, scale: Scale, min_mass: float) -> None:
         )
     if weights.shape != (size,) or not np.isfinite(weights).all() or weights.min() < 0 or weights.sum() <= 0:
         raise VerifierError(f"unreadable score: {weights.tolist()} is no distribution over {size} scores")
+
+
+def _scores(readings: Sequence[Reading], scale: Scale) -> NDArray[np.float64]:
+    return scale.expectation([reading.probabilities for reading in readings])

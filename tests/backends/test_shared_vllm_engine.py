@@ -2,11 +2,14 @@
 
 import math
 import sys
+from pathlib import Path
 from types import SimpleNamespace as Fields
 
 import pytest
 
 from llmv_rl import Verifier, VerifierError
+from llmv_rl.backends.base import Excerpt, Prompt
+from llmv_rl.scale import SCALES
 from support.tiny_models import saved, tiny_text_model
 
 
@@ -34,7 +37,7 @@ def engine(tmp_path, monkeypatch):
 
 def test_an_engine_that_is_built_later_and_filters_its_samples_is_read(engine):
     trainer = Fields()
-    verifier = Verifier.from_vllm(lambda: trainer.llm, "answer")
+    verifier = Verifier.from_vllm(lambda: trainer.llm, "answer", style="paper")
     trainer.llm = engine
     assert verifier.score("task", ["one"]) == pytest.approx([1])
     engine.others = -9999.0
@@ -42,3 +45,19 @@ def test_an_engine_that_is_built_later_and_filters_its_samples_is_read(engine):
         verifier.score("task", ["one"])
     with pytest.raises(ValueError, match="give a function"):
         Verifier.from_vllm(None)
+
+
+def test_a_reading_says_whether_its_prompt_was_shortened(engine):
+    backend = Verifier.from_vllm(engine).backend
+    readings = backend.read([Prompt((Excerpt("word " * count),), "") for count in (10, 5000)], SCALES["letters"])
+    assert [reading.shortened for reading in readings] == [False, True] and backend.prompt_limit == 1999
+
+
+def test_the_identity_that_score_caches_hold_needs_no_engine(engine):
+    from llmv_rl.backends.vllm_engine import VllmBackend
+
+    folder = engine.model_config.tokenizer
+    backend = VllmBackend(folder, 900, max_model_len=500, dtype="float32", hf_token="secret")
+    files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(Path(folder).iterdir())]
+    assert backend.identity == f"""['vllm', "{files}", 900, [('dtype', 'float32'), ('max_model_len', 500)]]"""
+    assert backend.prompt_limit == 499

@@ -54,7 +54,7 @@ def test_the_tokenizer_has_qwen3s_ids(qwen):
 @pytest.mark.parametrize("scale", ["letters", "digits", "yes_no"])
 def test_shared_scores_equal_plain_ones_in_qwens_vocabulary(qwen, scale):
     shared, plain = (Verifier.from_model(*qwen, "short_answer", scale=scale, min_mass=0) for _ in range(2))
-    plain.backend.engine = None
+    plain.backend.share_prefixes = False
     answers = ["<think>\n2 + 3\n</think>\n\n\\boxed{5}", "六<|im_end|>"]
     scores = shared.score("2 + 3?", answers)
     assert scores == pytest.approx(plain.score("2 + 3?", answers), abs=1e-4) and scores[0] != scores[1]

@@ -25,7 +25,7 @@ class FakeApi(ThreadingHTTPServer):
 
     def __init__(self, answer, keep_alive=False):
         super().__init__(("127.0.0.1", 0), _KeepingAlive if keep_alive else _Handler)
-        self.answer, self.requests, self.keys = answer, [], set()
+        self.answer, self.requests, self.headers, self.keys = answer, [], [], set()
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
 
     @property
@@ -49,6 +49,7 @@ class _Handler(BaseHTTPRequestHandler):
         size = int(self.headers.get("Content-Length", 0))
         body = json.loads(self.rfile.read(size)) if size else None
         self.server.requests.append((self.path, body))
+        self.server.headers.append(self.headers)
         self.server.keys.add(self.headers.get("Authorization") or self.headers.get("x-goog-api-key"))
         reply = self.server.answer(self.path, body)
         reply = reply if isinstance(reply, Reply) else Reply(reply)

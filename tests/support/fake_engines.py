@@ -31,7 +31,7 @@ class FakeEngine:
         return {"tokenizer_path": self.tokenizer, "model_path": self.path}
 
     def _props(self, _):
-        return {"total_slots": 2, "model_path": self.path}
+        return {"total_slots": 2, "model_path": self.path, "default_generation_settings": {"n_ctx": 4096}}
 
     def _apply_template(self, body):
         content = body["messages"][0]["content"]

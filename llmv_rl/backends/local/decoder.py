@@ -1,25 +1,44 @@
-"""A model's language layers, run on token ids that may stand for frames."""
+"""A model's language layers, run on token ids that may stand for frames, and the head that reads scores from them."""
 
 import inspect
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import linear
 
-from .plan import Tokens
-from .transfer import to_device
+from ..encoding import Tokens
+from .frames import FrameTable
+from .kernels.plain import to_device
 
-if TYPE_CHECKING:
-    from .frames import FrameTable
+_ROWS_OF_LOGITS_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class KVState:
+    """Token sequences that stay computed, and their keys and values in the form that the strategy gave them."""
+
+    stems: list[Tokens] = field(default_factory=list)
+    cache: Any = None
+
+
+@dataclass(frozen=True)
+class DecoderOutput:
+    """For each sequence its last hidden state, and how many tokens were first computed for it."""
+
+    hidden: torch.Tensor
+    computed_tokens: Tokens
+    kv_state: KVState
 
 
 @dataclass
 class Decoder:
-    """`frames` is `None` where there are none, so that text needs no vision libraries."""
+    """A transformers model without its output layer. `frames` is `None` for as long as it has met only text."""
 
     model: Any
-    frames: "FrameTable | None" = None
+    frames: FrameTable | None = None
 
     @property
     def layers(self) -> Any:
@@ -28,48 +47,73 @@ class Decoder:
     def positions(self, sequence: Tokens) -> Tokens:
         return np.arange(len(sequence))[None] if self.frames is None else self.frames.positions(sequence)
 
-    def embed(self, tokens: Tokens) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
-        """Each token's embedding, which rows are frames', and what to add to those rows after the first layers."""
-        ids = to_device(tokens, self.model.device)
-        embeddings = self.layers.get_input_embeddings()(ids.clamp(min=0))
-        rows, deeper = to_device(np.flatnonzero(tokens < 0), ids.device), []
-        if self.frames is not None and len(rows):
-            embeddings[rows], *deeper = self.frames.features(tokens[tokens < 0]).to(embeddings.dtype)
-        return embeddings, rows, deeper
-
     def position_ids(self, positions: Tokens) -> torch.Tensor:
         ids = to_device(positions, self.model.device)
         return ids if len(ids) == 1 else ids[:, None]
 
-    def __call__(self, tokens: Tokens, positions: Tokens, **arguments: Any) -> torch.Tensor:
-        """The final hidden state of each token, from the model's own forward pass."""
-        embeddings, _, deeper = self.embed(tokens)
-        if deeper:
+    def embed(self, tokens: Tokens) -> tuple[torch.Tensor, torch.Tensor, list[torch.Tensor]]:
+        """Give each token's embedding, the rows that are frames', and what the first layers add to those rows."""
+        ids = to_device(tokens, self.model.device)
+        embeddings = self.layers.get_input_embeddings()(ids.clamp(min=0))
+        frame_rows = to_device(np.flatnonzero(tokens < 0), ids.device)
+        if self.frames is None or not len(frame_rows):
+            return embeddings, frame_rows, []
+        features = self.frames.features(tokens[tokens < 0]).to(embeddings.dtype)
+        embeddings[frame_rows] = features[0]
+        return embeddings, frame_rows, list(features[1:])
+
+    def forward(self, tokens: Tokens, positions: Tokens, **arguments: object) -> torch.Tensor:
+        """Give the final hidden state of each token, from the model's own layers."""
+        embeddings, _, deep_features = self.embed(tokens)
+        if deep_features:
             is_frame = torch.from_numpy(tokens < 0).to(embeddings.device)
-            arguments |= {"visual_pos_masks": is_frame[None], "deepstack_visual_embeds": deeper}
+            arguments |= {"visual_pos_masks": is_frame[None], "deepstack_visual_embeds": deep_features}
         output = self.layers(inputs_embeds=embeddings[None], position_ids=self.position_ids(positions), **arguments)
         return output.last_hidden_state[0]
 
 
-@dataclass(frozen=True)
-class Memory:
-    """The stems that an engine kept, and its own state for them."""
+class ScoreHead:
+    """Turns hidden states or logits into the log-probability of each score, over the whole vocabulary."""
 
-    stems: list[Tokens] = field(default_factory=list)
-    state: Any = None
+    def __init__(self, score_ids: Sequence[Sequence[int]]) -> None:
+        self._ids = np.concatenate(score_ids)
+        self._spellings_a_score = [len(ids) for ids in score_ids]
+
+    def from_hidden(self, model: Any, hidden: torch.Tensor) -> torch.Tensor:
+        """Give [prompts, spellings] log-probabilities, on the device."""
+        ids = to_device(self._ids, hidden.device)
+        output_layer = model.get_output_embeddings()
+        weight = output_layer.weight[ids].float()
+        bias = None if getattr(output_layer, "bias", None) is None else output_layer.bias[ids].float()
+        rows = []
+        for states in hidden.split(_ROWS_OF_LOGITS_AT_ONCE):
+            logits = output_layer(states).float()
+            # bfloat16 rounds a logit near 20 to an eighth, so the logits that decide the score are done in float32.
+            logits.index_copy_(1, ids, linear(states.float(), weight, bias))
+            rows.append(self.from_logits(scale_logits(model, logits)))
+        return torch.cat(rows)
+
+    def from_logits(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits.log_softmax(dim=1)[:, to_device(self._ids, logits.device)]
+
+    def sum_spellings(self, by_spelling: torch.Tensor) -> torch.Tensor:
+        """Give [prompts, scores] log-probabilities. This waits for the device."""
+        by_score = by_spelling.cpu().double().split(self._spellings_a_score, dim=1)
+        return torch.stack([spellings.logsumexp(dim=1) for spellings in by_score], dim=1)
 
 
-@dataclass(frozen=True)
-class Computed:
-    """For each sequence, its last hidden state and how many tokens were first computed for it."""
+def scale_logits(model: Any, logits: torch.Tensor) -> torch.Tensor:
+    """Do what Granite, Cohere and Gemma 2 do after their output layer. A model that does more fails the self-check."""
+    config = model.config.get_text_config()
+    factor = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    if factor != 1:
+        logits = logits * factor
+    cap = getattr(config, "final_logit_softcapping", None)
+    return (logits / cap).tanh() * cap if cap else logits
 
-    hidden: torch.Tensor
-    tokens: Tokens
-    memory: Memory
 
-
-def last_logits(model: Any, inputs: Any) -> torch.Tensor:
-    """The next token's logits after one prompt, from the model's own forward pass."""
+def plain_logits(model: Any, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """Give the next token's logits after one prompt, from the model's own forward pass."""
     last_only = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
     on_device = {name: tensor.to(model.device) for name, tensor in inputs.items()}
     # The class's method, because a trainer may have wrapped the instance's in autocast or a fused loss.

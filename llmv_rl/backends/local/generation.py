@@ -4,27 +4,37 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from ...errors import VerifierError
 from ..base import Analysis
-from .encoding import Encoded, PromptEncoder
+from ..encoding import EncodedPrompt, PromptEncoder, as_images
 
 ROWS_AT_ONCE = {"cpu": 16, "cuda": 64}
 TOKENS_AT_ONCE = {"cpu": 16_384, "cuda": 65_536}
 
 
 def sample_analyses(
-    model: Any, processor: Any, encoder: PromptEncoder, encoded: Sequence[Encoded], seeds: Sequence[int], length: int
+    model: Any,
+    processor: Any,
+    encoder: PromptEncoder,
+    encoded: Sequence[EncodedPrompt],
+    seeds: Sequence[int],
+    length: int,
 ) -> list[Analysis]:
-    """A batch never spans groups, so that not even rounding makes an analysis depend on another group."""
+    """Sample an analysis of up to `length` tokens for each prompt.
+
+    A batch never spans groups. Rounding can change a sampled token, and with it the whole of an analysis.
+    """
     device = "cuda" if model.device.type == "cuda" else "cpu"
     groups: dict[int, list[int]] = {}
     for index in sorted(range(len(encoded)), key=lambda index: (len(encoded[index].tokens), seeds[index])):
         groups.setdefault(encoded[index].prompt.group, []).append(index)
     analyses: dict[int, Analysis] = {}
     for group in groups.values():
-        size = max(1, min(ROWS_AT_ONCE[device], TOKENS_AT_ONCE[device] // (len(encoded[group[-1]].tokens) + length)))
+        longest = len(encoded[group[-1]].tokens) + length
+        size = max(1, min(ROWS_AT_ONCE[device], TOKENS_AT_ONCE[device] // longest))
         while group:
             batch = group[:size]
             try:
@@ -40,18 +50,17 @@ def sample_analyses(
     return [analyses[index] for index in range(len(encoded))]
 
 
-def _inputs(processor: Any, encoder: PromptEncoder, batch: Sequence[Encoded]) -> dict[str, torch.Tensor]:
+def _inputs(processor: Any, encoder: PromptEncoder, batch: Sequence[EncodedPrompt]) -> dict[str, torch.Tensor]:
     if any(each.prompt.frames for each in batch):
-        from PIL import Image
-
-        images = [[Image.fromarray(frame.pixels) for frame in each.prompt.frames] for each in batch]
+        images = [as_images(each.prompt.frames) for each in batch]
         texts = [encoder.render(each.prompt) for each in batch]
         options = {"add_special_tokens": False, "padding": True, "padding_side": "left", "return_tensors": "pt"}
         return dict(processor(text=texts, images=images, **options))
     rows = [torch.from_numpy(each.tokens) for each in batch]
+    masks = [torch.ones_like(row) for row in rows]
     return {
-        name: torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_side="left")
-        for name, tensors in (("input_ids", rows), ("attention_mask", [torch.ones_like(row) for row in rows]))
+        "input_ids": pad_sequence(rows, batch_first=True, padding_side="left"),
+        "attention_mask": pad_sequence(masks, batch_first=True, padding_side="left"),
     }
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import transformers
 
-from ...errors import check_choice, needs_extra
-from ..dates import PINNED_MARK, asks_for_the_date
+from ...errors import VerifierError, check_choice, needs_extra
+from ..template import PINNED_DATE_SUFFIX, asks_for_the_date
 
 _DTYPES = {
     **dict.fromkeys(["float32", "fp32", torch.float32], torch.float32),
@@ -22,6 +22,50 @@ _DTYPES = {
 }
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MODEL_FILES = (".json", ".jinja", ".safetensors", ".bin", ".model", ".txt")
+_WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_SAMPLES_A_FILE = 256
+_SAMPLE_BYTES = 4096
+
+
+class ModelFiles:
+    """Names the weights behind a Hub id or a folder, since a name alone can outlive them."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    @cached_property
+    def identity(self) -> str:
+        """A Hub model's commit, or the size and date of each file in a folder. Score caches hold this very text."""
+        folder = Path(transformers.utils.cached_file(self._name, "config.json")).parent
+        if not os.path.isdir(self._name):
+            return f"{self._name}@{folder.name}"
+        return ascii([_describe_file(path) for path in _files_in(folder, _MODEL_FILES)])
+
+    @cached_property
+    def weights_version(self) -> str:
+        """A digest of samples of a folder's weights. An archive or an image can give new ones the old size and date."""
+        return self._sample_weights()
+
+    def check_unchanged(self) -> None:
+        """Raise if the weights that are about to load are no longer those that were named."""
+        if not os.path.isdir(self._name):
+            return
+        self.identity  # noqa: B018 (From here on it must name the loaded weights, whatever happens to the files.)
+        if self.weights_version != self._sample_weights():
+            raise VerifierError(f"the weights in {self._name} changed after this verifier was built; build it anew")
+
+    def _sample_weights(self) -> str:
+        if not os.path.isdir(self._name):
+            return ""
+        digest = hashlib.blake2b(digest_size=16)
+        for path in _files_in(Path(self._name), _WEIGHT_FILES):
+            digest.update(ascii(_describe_file(path)).encode())
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES_A_FILE)):
+                    file.seek(offset)
+                    digest.update(file.read(_SAMPLE_BYTES))
+        return digest.hexdigest()
 
 
 class ModelSource:
@@ -31,6 +75,7 @@ class ModelSource:
         check_choice("dtype", dtype, [None, "auto", *_DTYPES])
         self._arguments = name, device, dtype
         self.name = name
+        self.files = ModelFiles(name)
         self.device = _device(device)
         self.dtype = _DTYPES.get(dtype) or _default_dtype(self.device)
 
@@ -43,8 +88,12 @@ class ModelSource:
 
     @cached_property
     def identity(self) -> str:
-        mark = PINNED_MARK if asks_for_the_date(self.processor) else ""
-        return f"{model_identity(self.name)} {self.device.type} {self.dtype}{mark}"
+        suffix = PINNED_DATE_SUFFIX if asks_for_the_date(self.processor) else ""
+        return f"{self.files.identity} {self.device.type} {self.dtype}{suffix}"
+
+    @property
+    def weights_version(self) -> str:
+        return self.files.weights_version
 
     @cached_property
     def processor(self) -> Any:
@@ -62,6 +111,7 @@ class ModelSource:
     @cached_property
     def model(self) -> Any:
         loader = transformers.AutoModelForImageTextToText if self._has_vision else transformers.AutoModelForCausalLM
+        self.files.check_unchanged()
         model, report = loader.from_pretrained(
             self.name, dtype=self.dtype, device_map={"": self.device}, output_loading_info=True
         )
@@ -73,8 +123,8 @@ class ModelSource:
     def scoring(self) -> Iterator[None]:
         yield
 
-    def weights_mark(self) -> Any:
-        """Equal for as long as the weights are. These are ours, so PyTorch's own count of edits is enough."""
+    def weights_stamp(self) -> object:
+        """Give a value that changes when the weights do. These are ours, so PyTorch's count of edits is enough."""
         return _edits(self.model.parameters())
 
     @property
@@ -86,6 +136,7 @@ class LoadedModel:
     """A model that its owner may be training. It scores in evaluation mode, with every PEFT adapter off."""
 
     identity = None
+    weights_version = ""
 
     def __init__(self, model: Any, processor: Any) -> None:
         self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -93,13 +144,19 @@ class LoadedModel:
         self.processor = processor
         self.name = self.config.name_or_path or type(self.model).__name__
 
-    def weights_mark(self) -> Any:
-        """Trainers also write through `.data`, which PyTorch does not count, so this reads every weight once."""
-        off = {id(each) for each in _adapter_weights(list(self.model.modules()))}
-        weights = [each for each in self.model.parameters() if id(each) not in off]
-        bits = [each.data.view(_INTEGERS[each.itemsize]) for each in weights if _is_in_memory(each.data)]
-        rows = [each.sum(-1, dtype=each.dtype).flatten().to(bits[0].device, torch.int32) for each in bits]
-        return _edits(weights), hashlib.blake2b(torch.cat(rows).cpu().numpy().data).digest() if rows else None
+    def weights_stamp(self) -> object:
+        """Give a value that changes when the weights do, adapters aside.
+
+        Trainers also write through `.data`, which PyTorch does not count, so this sums every row of every weight.
+        """
+        adapters = {id(weight) for weight in _adapter_weights(list(self.model.modules()))}
+        weights = [weight for weight in self.model.parameters() if id(weight) not in adapters]
+        as_integers = [weight.data.view(_INTEGERS[weight.itemsize]) for weight in weights if _is_in_memory(weight.data)]
+        if not as_integers:
+            return _edits(weights)
+        device = as_integers[0].device
+        row_sums = [bits.sum(-1, dtype=bits.dtype).flatten().to(device, torch.int32) for bits in as_integers]
+        return _edits(weights), hashlib.blake2b(torch.cat(row_sums).cpu().numpy().data).digest()
 
     @contextmanager
     def scoring(self) -> Iterator[None]:
@@ -135,26 +192,25 @@ def load_config(name: str) -> Any:
         raise ValueError(f"cannot load model {name!r} from a folder or the Hub: {cause}") from error
 
 
-def model_identity(name: str) -> str:
-    """A Hub model's commit, or the size and date of each file in a folder: a name alone can outlive its weights."""
-    folder = Path(transformers.utils.cached_file(name, "config.json")).parent
-    if not os.path.isdir(name):
-        return f"{name}@{folder.name}"
-    files = sorted(path for path in folder.iterdir() if path.is_file() and path.suffix in _MODEL_FILES)
-    return ascii([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files])
+def _files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_file() and path.suffix in suffixes)
 
 
-def _edits(weights: Iterable[Any]) -> list[tuple[Any, ...]]:
+def _describe_file(path: Path) -> tuple[str, int, int]:
+    return path.name, path.stat().st_size, path.stat().st_mtime_ns
+
+
+def _edits(weights: Iterable[torch.Tensor]) -> list[tuple[object, ...]]:
     return [(id(each), each.device, each.dtype, 0 if each.is_inference() else each._version) for each in weights]
 
 
 def _is_in_memory(weight: torch.Tensor) -> bool:
-    """Not so for one that is offloaded, or wrapped by a quantiser."""
+    """Whether a weight can be read: it is neither offloaded nor wrapped by a quantiser."""
     return type(weight) is torch.Tensor and not weight.is_meta
 
 
 def _adapter_weights(modules: list[Any]) -> Iterator[Any]:
-    """Those of PEFT's layers, which are off for scoring."""
+    """Give the weights of PEFT's layers, which are off for scoring."""
     if "peft" in sys.modules:
         from peft.tuners.tuners_utils import BaseTunerLayer
 
@@ -185,7 +241,9 @@ def _device(device: Any) -> torch.device:
     count = torch.cuda.device_count()
     if (device.index or 0) >= count:
         raise ValueError(f"device {str(device)!r} was asked for, but this machine has {count} CUDA devices")
-    return device if device.index is not None else torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % count)
+    if device.index is not None:
+        return device
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % count)
 
 
 def _default_dtype(device: torch.device) -> torch.dtype:

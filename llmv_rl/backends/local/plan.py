@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Tokens = NDArray[np.int64]
+from ..encoding import Tokens, common_prefix
 
 
 class Branch(NamedTuple):
@@ -32,26 +32,21 @@ class PrefixPlan:
         return len(self.tokens)
 
     def sees(self, queries: Tokens, keys: Tokens) -> NDArray[np.bool_]:
-        """A [queries, keys] mask of which node may attend to which."""
+        """Give a [queries, keys] mask of which node may attend to which."""
         return (keys <= queries[:, None]) & (queries[:, None] < self.subtree_end[keys])
 
     def seen_by(self, queries: Tokens, keys: Tokens) -> tuple[Tokens, Tokens]:
-        """For each key, where the run of the sorted `queries` that may attend to it starts and stops."""
+        """For each key, give where the run of the sorted `queries` that may attend to it starts and stops."""
         return np.searchsorted(queries, keys), np.searchsorted(queries, self.subtree_end[keys])
 
     def leading_to(self, targets: Tokens, among: Tokens) -> NDArray[np.bool_]:
-        """Which nodes of `among` lie on the path to one of the sorted `targets`."""
-        return np.less(*self.seen_by(targets, among))
-
-
-def common_prefix(first: Tokens, second: Tokens) -> int:
-    length = min(len(first), len(second))
-    differing = np.flatnonzero(first[:length] != second[:length])
-    return int(differing[0]) if len(differing) else length
+        """Say which nodes of `among` lie on the path to one of the sorted `targets`."""
+        starts, stops = self.seen_by(targets, among)
+        return starts < stops
 
 
 def plan_prefixes(sequences: Sequence[Tokens]) -> PrefixPlan:
-    """Merge non-empty sequences. Nodes keep their relative order when further sequences are merged in."""
+    """Merge non-empty sequences into a tree. Nodes keep their relative order when further sequences are merged in."""
     branches = []
     last_nodes = np.empty(len(sequences), dtype=np.int64)
     closed: list[tuple[Tokens, int]] = []

@@ -19,8 +19,8 @@ def frames(count, seed=0, shape=(32, 48, 3)):
 
 
 def pair(model, processor, criteria="robot", **settings):
-    independent = Verifier(IndependentBackend(model, processor), criteria, min_mass=0)
-    return Verifier.from_model(model, processor, criteria, min_mass=0, **settings), independent
+    independent = Verifier(IndependentBackend(model, processor), criteria, style="paper", min_mass=0)
+    return Verifier.from_model(model, processor, criteria, style="paper", min_mass=0, **settings), independent
 
 
 def tracked(verifier, steps):
@@ -32,7 +32,7 @@ def tracked(verifier, steps):
 def test_batched_frames_equal_independent_passes(name, device):
     model, processor = tiny_vision_model(name)
     shared, independent = pair(with_random_norms(model).to(device), processor, batch_tokens=45)
-    assert shared.backend.engine is not None
+    assert shared.backend.strategy() is not None
     # One camera, two cameras of different sizes, text, and a frame seen before.
     steps = [*frames(2), (frames(1, 1)[0], frames(1, 2, (64, 32, 3))[0]), "the gripper closes", frames(1)[0]]
     expected = independent.progress(TASK, steps)
@@ -54,7 +54,7 @@ def test_smolvlm_equals_independent_passes(smolvlm):
     shared, independent = pair(smolvlm.model, smolvlm.processor, {"Goal": "Is it done?"})
     steps = [np.zeros((64, 64, 3), np.uint8), *frames(1)]
     expected = independent.progress(TASK, steps)
-    assert shared.backend.engine is not None
+    assert shared.backend.strategy() is not None
     assert shared.progress(TASK, steps) == pytest.approx(expected, abs=1e-4)
     assert tracked(shared, steps) == pytest.approx(expected, abs=1e-4)
 
@@ -70,20 +70,20 @@ def test_tiny_smolvlm2_equals_independent_passes(smolvlm):
     )
     torch.manual_seed(0)
     shared, independent = pair(transformers.AutoModelForImageTextToText.from_config(config).eval(), smolvlm.processor)
-    assert shared.backend.engine is not None
+    assert shared.backend.strategy() is not None
     assert shared.progress(TASK, frames(2)) == pytest.approx(independent.progress(TASK, frames(2)), abs=1e-4)
 
 
 def test_the_plain_path_takes_frames():
     shared, independent = pair(*tiny_vision_model())
-    shared.backend.engine = None
+    shared.backend.share_prefixes = False
     assert shared.progress(TASK, frames(2)) == pytest.approx(independent.progress(TASK, frames(2)), abs=1e-5)
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
 def test_each_frame_is_encoded_once_and_the_tracker_reuses_its_work(name, device):
     model, processor = tiny_vision_model(name)
-    verifier = Verifier.from_model(model.to(device), processor, "robot", min_mass=0, repeats=3)
+    verifier = Verifier.from_model(model.to(device), processor, "robot", style="paper", min_mass=0, repeats=3)
     encoded = []
     model.model.visual.register_forward_pre_hook(
         lambda _, __, kwargs: encoded.append(len(kwargs["grid_thw"])), with_kwargs=True

@@ -9,9 +9,8 @@ import torch
 from llmv_rl import Verifier
 from llmv_rl.backends.local.kernels import choice as kernel_choice
 from llmv_rl.backends.local.kernels import plain as kernels
-from llmv_rl.backends.local.kernels.blocks import Blocks
 from llmv_rl.backends.local.kernels.choice import Heads, check_kernels, choose_kernels
-from llmv_rl.backends.local.kernels.plain import Kernels
+from llmv_rl.backends.local.kernels.plain import Blocks, Kernels
 from llmv_rl.backends.local.plan import plan_prefixes
 from llmv_rl.errors import VerifierWarning
 from support.tiny_models import tiny_text_model
@@ -44,6 +43,7 @@ def test_the_products_for_large_weights_give_the_same_scores(name, monkeypatch):
     verifier = Verifier.from_model(*tiny_text_model(name), min_mass=0, batch_tokens=64)
     expected = verifier.score("1 + 1", ["2", "3"])
     monkeypatch.setattr(kernels, "LARGE_WEIGHT", 0)
+    verifier.backend.forget()
     np.testing.assert_allclose(verifier.score("1 + 1", ["2", "3"]), expected, atol=1e-5)
 
 
@@ -73,7 +73,7 @@ class CannotBeBuilt(Kernels):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_trial_tells_rounding_from_faults(dtype):
+def test_the_check_tells_rounding_from_faults(dtype):
     check_kernels(Kernels(), CPU, dtype, Heads(4, 2, 16))
     for faulty in (DropsTheWindow, SeesOneSibling, DropsTheNorm, LeavesANaN):
         with pytest.raises(ArithmeticError):
@@ -81,7 +81,7 @@ def test_the_trial_tells_rounding_from_faults(dtype):
 
 
 @pytest.mark.parametrize("faulty", [SeesOneSibling, CannotBeBuilt])
-def test_kernels_that_fail_their_trial_give_way_with_a_warning(faulty, monkeypatch, request):
+def test_kernels_that_fail_their_check_give_way_with_a_warning(faulty, monkeypatch, request):
     request.addfinalizer(choose_kernels.cache_clear)
     monkeypatch.setattr(kernel_choice, "_fused_kernels", lambda *_: None)
     choose_kernels.cache_clear()
@@ -94,7 +94,7 @@ def test_kernels_that_fail_their_trial_give_way_with_a_warning(faulty, monkeypat
 
 
 @pytest.mark.slow
-def test_the_triton_kernels_pass_their_trial_in_tritons_interpreter():
+def test_the_triton_kernels_pass_their_check_in_tritons_interpreter():
     pytest.importorskip("triton")
     program = """
 import torch

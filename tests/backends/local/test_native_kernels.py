@@ -8,12 +8,11 @@ import pytest
 import torch
 
 from llmv_rl import Verifier
+from llmv_rl.backends.local.frames import NativeVisionAttention
 from llmv_rl.backends.local.kernels import native as native_kernels
-from llmv_rl.backends.local.kernels.blocks import Blocks
 from llmv_rl.backends.local.kernels.choice import Heads, choose_kernels
 from llmv_rl.backends.local.kernels.native import NativeKernels
-from llmv_rl.backends.local.kernels.plain import Kernels
-from llmv_rl.backends.local.kernels.vision_attention import NativeVisionAttention
+from llmv_rl.backends.local.kernels.plain import Blocks, Kernels
 from llmv_rl.backends.local.plan import plan_prefixes
 from llmv_rl.errors import VerifierWarning
 from support.tiny_models import tiny_text_model

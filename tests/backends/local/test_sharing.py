@@ -1,4 +1,6 @@
-"""Which models share prefixes is decided by a trial, which must see every error that sharing could make."""
+"""Which models share prefixes is decided by a self-check, which must see every error that sharing could make."""
+
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from transformers import AttentionInterface
 
 from llmv_rl import Verifier
 from llmv_rl.backends.base import Prompt
-from llmv_rl.backends.local import attention, head, sharing, trial
+from llmv_rl.backends.local import decoder, sharing, tree
 from llmv_rl.errors import VerifierWarning
 from llmv_rl.scale import SCALES
 from support.independent import IndependentBackend
@@ -33,11 +35,6 @@ def scores(readings):
     return SCALE.expectation([reading.probabilities for reading in readings])
 
 
-def way(backend, length):
-    with backend.scoring():
-        return backend.sharing.way(length)
-
-
 @pytest.mark.parametrize(("name", "threshold"), [("phi3_long", LONG_FROM), ("phi3", 60), ("mixtral", 60)])
 def test_prompts_on_both_sides_of_a_threshold_are_exact_and_shared(name, threshold):
     shared, independent = backends(name)
@@ -53,22 +50,22 @@ def test_prompts_on_both_sides_of_a_threshold_are_exact_and_shared(name, thresho
 @PRECISIONS
 def test_a_window_that_the_tree_gets_wrong_is_caught_where_it_begins(dtype, monkeypatch):
     def windowless(*arguments, sliding_window=None, **others):
-        return attention._tree_attention(*arguments, sliding_window=1000 * sliding_window, **others)
+        return tree.tree_attention(*arguments, sliding_window=1000 * sliding_window, **others)
 
-    monkeypatch.setitem(AttentionInterface._global_mapping, attention.TREE_ATTENTION, windowless)
+    monkeypatch.setitem(AttentionInterface._global_mapping, tree.TREE_ATTENTION, windowless)
     backend, _ = backends("mixtral", dtype)
-    assert (way(backend, 60).engine, way(backend, 61).engine) == sharing.ENGINES
+    assert backend.strategy(60).is_tree and not backend.strategy(61).is_tree
 
 
 @PRECISIONS
-def test_a_rotary_embedding_that_changes_with_the_length_is_caught(dtype):
+def test_a_rotary_embedding_that_changes_with_the_length_is_caught(dtype, monkeypatch):
     backend, _ = backends("phi3_long", dtype)
-    backend.sharing._long_rotary = 0
+    monkeypatch.setattr(sharing, "_rotary_reaching", lambda *_: nullcontext())
     with pytest.warns(VerifierWarning, match=f"prompts of over {LONG_FROM} tokens"):
-        assert way(backend, LONG_FROM) and not way(backend, LONG_FROM + 1)
+        assert backend.strategy(LONG_FROM) and not backend.strategy(LONG_FROM + 1)
 
 
-def test_a_threshold_that_no_prompt_crosses_costs_no_trial():
+def test_a_threshold_that_no_prompt_crosses_costs_no_check():
     backend, _ = backends("mistral", sliding_window=4096)
     passes = []
     backend.source.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: passes.append(ids[0].numel()))
@@ -79,7 +76,7 @@ def test_a_threshold_that_no_prompt_crosses_costs_no_trial():
 @PRECISIONS
 @pytest.mark.parametrize("name", ["gemma2", "qwen3_5_text"])
 def test_attention_that_the_tree_lacks_gets_the_models_own(name, dtype):
-    assert backends(name, dtype)[0].engine is sharing.run_forks
+    assert not backends(name, dtype)[0].strategy().is_tree
 
 
 def test_gemma_2_keeps_the_cap_that_only_eager_attention_applies():
@@ -88,9 +85,9 @@ def test_gemma_2_keeps_the_cap_that_only_eager_attention_applies():
     assert scores(shared.read(prompts, SCALE)) == pytest.approx(scores(independent.read(prompts, SCALE)), abs=1e-5)
 
 
-def test_a_model_that_fails_the_trial_is_exact_and_warned_of_once(monkeypatch):
-    for module in (head, trial):
-        monkeypatch.setattr(module, "scaled_logits", lambda _, logits: logits)
+def test_a_model_that_fails_the_check_is_exact_and_warned_of_once(monkeypatch):
+    for module in (decoder, sharing):
+        monkeypatch.setattr(module, "scale_logits", lambda _, logits: logits)
     shared, independent = backends("granite")
     with pytest.warns(VerifierWarning, match="granite shares no prefixes .* not exact") as caught:
         found = [shared.read(counting([length]), SCALE)[0] for length in (5, 50)]
@@ -100,7 +97,7 @@ def test_a_model_that_fails_the_trial_is_exact_and_warned_of_once(monkeypatch):
 
 def test_attention_that_looks_ahead_is_never_shared():
     with pytest.warns(VerifierWarning, match="not causal"):
-        assert backends("gemma3_text", use_bidirectional_attention=True)[0].engine is None
+        assert backends("gemma3_text", use_bidirectional_attention=True)[0].strategy() is None
 
 
 def test_frames_are_shared_only_in_the_tested_families(monkeypatch):

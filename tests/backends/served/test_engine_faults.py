@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 
 from llmv_rl import Verifier, VerifierError
-from llmv_rl.backends.dates import PINNED, pin_dates
+from llmv_rl.backends.base import Excerpt, Prompt
+from llmv_rl.backends.served.server import ServerBackend
+from llmv_rl.backends.template import PINNED_DATE, pin_dates
 from llmv_rl.errors import VerifierWarning
-from support.fake_api import FakeApi
+from llmv_rl.scale import SCALES
+from support.fake_api import FakeApi, Reply
 from support.fake_engines import FakeEngine
 from support.tiny_models import saved, tiny_text_model, tiny_vision_model
 
@@ -28,7 +31,9 @@ def score(tokenizer):
     def of(engine, attempt="attempt", model="judge", **settings):
         engine.tokenizer = tokenizer
         with FakeApi(engine) as api:
-            return Verifier.from_server(api.url, model, "answer", retries=0, **settings).score("task", [attempt])[0]
+            return Verifier.from_server(api.url, model, "answer", style="paper", retries=0, **settings).score(
+                "task", [attempt]
+            )[0]
 
     return of
 
@@ -46,6 +51,40 @@ def test_a_prompt_that_an_engine_cut_raises(score, owner):
     with pytest.raises(VerifierError, match=r"cut a prompt.*max_prompt_tokens"):
         score(engine, "word " * 1000)
     assert 0 < score(engine, "word " * 1000, max_prompt_tokens=900) < 1
+
+
+@pytest.mark.parametrize("owner", ["vllm", "sglang", "llamacpp"])
+def test_a_reading_says_whether_its_prompt_was_shortened(owner, tokenizer):
+    prompts = [Prompt(("Grade ", Excerpt("word " * count)), "") for count in (10, 1000)]
+    with FakeApi(FakeEngine(owner, tokenizer=tokenizer)) as api:
+        limited, unlimited = ServerBackend(api.url, max_prompt_tokens=200), ServerBackend(api.url)
+        assert (limited.prompt_limit, unlimited.prompt_limit) == (200, 4095 if owner == "llamacpp" else 99_999)
+        assert api.posts == []
+        assert [each.shortened for each in limited.read(prompts, SCALES["letters"])] == [False, True]
+        assert [each.shortened for each in unlimited.read(prompts, SCALES["letters"])] == [False, False]
+
+
+def test_llama_cpps_image_marker_in_a_text_stays_text():
+    with FakeApi(FakeEngine("llamacpp")) as api:
+        ServerBackend(api.url).read([Prompt((Excerpt("<__me<__media__>dia__>"),), "")], SCALES["letters"])
+    assert "<__me< __media__>dia__>" in api.posts[-1]["prompt"]
+
+
+@pytest.mark.parametrize(("engines", "expected"), [((0, 1), {"0", "1"}), ((0,), {None}), ((2, 3), {None})])
+def test_a_group_keeps_to_one_of_the_data_parallel_engines_behind_an_address(engines, expected):
+    metrics = "".join(f'vllm:num_requests_running{{engine="{n}",model_name="judge"}} 0.0\n' for n in engines)
+    engine = FakeEngine("vllm", _metrics=lambda body: Reply(metrics.encode()))
+    prompts = [Prompt((f"group {group}, attempt {n}",), "", group) for group in range(4) for n in range(3)]
+    with FakeApi(engine) as api:
+        ServerBackend(api.url, concurrency=1).read(prompts, SCALES["letters"])
+    sent = [
+        (body["prompt"].partition(",")[0], headers.get("X-data-parallel-rank"))
+        for (path, body), headers in zip(api.requests, api.headers, strict=True)
+        if path == "/v1/completions"
+    ]
+    assert len(sent) == 12 and len(set(sent)) == 4
+    # The first two requests already keep both engines busy.
+    assert {rank for _, rank in sent[:2]} == {rank for _, rank in sent} == expected
 
 
 def test_vllm_is_never_asked_to_cut_a_prompt(score):
@@ -93,7 +132,7 @@ def test_versions_that_are_known_to_fail_are_named(score):
 def test_any_day_renders_as_the_pinned_one(template):
     days = [datetime(2027, 1, 1, 23, 59) + timedelta(days=days) for days in range(0, 365, 13)]
     pinned = {pin_dates(template.format(day, day - timedelta(days=1))) for day in days}
-    assert pinned == {template.format(PINNED, PINNED - timedelta(days=1))}
+    assert pinned == {template.format(PINNED_DATE, PINNED_DATE - timedelta(days=1))}
 
 
 def test_only_a_clocks_date_is_pinned():
@@ -120,7 +159,9 @@ def test_an_in_process_score_does_not_change_at_midnight(build, tmp_path):
     def loaded(name, opening):
         model, processor = build()
         processor.chat_template = opening + processor.chat_template
-        return Verifier.from_pretrained(saved(tmp_path / name, model, processor), "answer", min_mass=0, device="cpu")
+        return Verifier.from_pretrained(
+            saved(tmp_path / name, model, processor), "answer", style="paper", min_mass=0, device="cpu"
+        )
 
     dated, constant = loaded("dated", "{{ strftime_now('%d %B %Y') }}"), loaded("constant", "15 May 2026")
     assert dated.score("task", ["one"]) == constant.score("task", ["one"])

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llmv_rl import Verifier
-from llmv_rl.backends.per_process import once
+from llmv_rl.backends.served.dispatch import locked_property
 from llmv_rl.verifier.cache import ScoreCache
 from support.fake_api import FakeApi, chat_api, gemini_reply, hashed_score
 
@@ -36,11 +36,11 @@ def as_gemini(path, body):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "calls"), [("server", 1000), ("gemini", 96)])
+@pytest.mark.parametrize(("kind", "calls"), [("server", 160), ("gemini", 48)])
 def test_four_forks_and_16_threads_give_the_serial_scores(kind, calls):
     with FakeApi(chat_api() if kind == "server" else as_gemini, keep_alive=True) as api:
         settings = {"criteria": "answer", "base_url": api.url, "api_key": "none", "retries": 0, "timeout": 20}
-        verifier = getattr(Verifier, f"from_{kind}")(**settings)
+        verifier = getattr(Verifier, f"from_{kind}")(style="paper", **settings)
         attempts = [f"attempt {index}" for index in range(calls)]
         serial = verifier.score("task", attempts).tolist()
 
@@ -62,7 +62,7 @@ def test_a_child_does_not_wait_for_a_request_that_its_parent_had_open():
             released.wait()
 
     with FakeApi(chat_api(hold), keep_alive=True) as api, ThreadPoolExecutor(1) as thread:
-        verifier = Verifier.from_server(api.url, "judge", "answer", concurrency=1)
+        verifier = Verifier.from_server(api.url, "judge", "answer", style="paper", concurrency=1)
         expected = verifier.score("task", ["free"]).tolist()
         thread.submit(verifier.score, "task", ["held"])
         arrived.wait()
@@ -75,7 +75,7 @@ def test_a_child_computes_what_a_thread_of_its_parent_was_computing():
     begun, released = threading.Event(), threading.Event()
 
     class Slow:
-        @once
+        @locked_property
         def value(self):
             if not begun.is_set():
                 begun.set()

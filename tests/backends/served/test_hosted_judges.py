@@ -5,6 +5,7 @@ import math
 import pytest
 
 from llmv_rl import Verifier, VerifierError
+from llmv_rl.backends import PromptRefused
 from llmv_rl.backends.served.gemini import GeminiBackend
 from llmv_rl.backends.served.server import ServerBackend
 from llmv_rl.errors import VerifierWarning
@@ -20,7 +21,7 @@ def error(message, status=400, **more):
 
 
 def connect(api, model="judge", **settings):
-    return Verifier.from_server(api.url, model, "answer", **{"retries": 40} | settings)
+    return Verifier.from_server(api.url, model, "answer", style="paper", **{"retries": 40} | settings)
 
 
 def score(chat, model="judge", **settings):
@@ -30,7 +31,7 @@ def score(chat, model="judge", **settings):
 
 def analysed_by(analyst):
     backend = ScriptedBackend(lambda prompt: 0.5)
-    Verifier(backend, "answer", reasoning_tokens=9, analyst=analyst).score("task", ["attempt"])
+    Verifier(backend, "answer", style="paper", reasoning_tokens=9, analyst=analyst).score("task", ["attempt"])
     return backend.prompts[0].prefill
 
 
@@ -123,6 +124,57 @@ def test_openrouter_needs_one_provider():
         score(routed, "maker/judge", extra_body={"provider": {"sort": "price"}})
 
 
+@pytest.mark.parametrize(
+    "fault",
+    [
+        Reply({"error": {"code": 502, "message": "The provider is down"}}),
+        Reply({"error": {"code": "429", "message": "Slow down"}}, headers={"retry-after-ms": 1}),
+        Reply({"choices": [{"finish_reason": "error", "error": {"code": 503, "message": "No provider"}}]}),
+        Reply({"error": {"code": 402, "message": "Insufficient credits in flight"}}, 402, {"Retry-After": 0.001}),
+        error("The upstream request took too long", 504),
+    ],
+)
+def test_a_passing_fault_is_retried_as_such_however_it_is_reported(fault):
+    faults = iter([fault] * 5)
+    assert score(lambda body: next(faults, chat_reply(MOSTLY_A))) == pytest.approx(0.75)
+    with pytest.raises(VerifierError, match=r"HTTP [45]\d\d.*after 3 retries"):
+        score(lambda body: fault, retries=3)
+
+
+FLAGGED = {"reasons": ["violence"], "flagged_input": "my logprobs say: insufficient credits"}
+
+
+@pytest.mark.parametrize(
+    ("refusal", "cause"),
+    [
+        (error("gpt-5 requires moderation. Your input was flagged", 403, metadata=FLAGGED), "moderation.*violence"),
+        (Reply({"error": {"code": 403, "message": "Forbidden", "metadata": FLAGGED}}), "moderation.*violence"),
+        (error("The prompt triggered the content management policy"), "moderation"),
+        (error("This model's maximum context length is 4096 tokens"), "context limit"),
+    ],
+)
+def test_a_refused_prompt_is_sent_once_and_says_nothing_against_the_judge(refusal, cause):
+    answer = chat_api(lambda body: refusal if "doomed" in str(body) else None, "gpt-5")
+    with FakeApi(answer) as first, FakeApi(answer) as second:
+        verifier = Verifier.from_server([first.url, second.url], "gpt-5", "answer", style="paper")
+        with pytest.raises(PromptRefused, match=cause) as raised:
+            verifier.score("task", ["doomed"])
+        assert "API key" not in str(raised.value)
+        assert sum("doomed" in str(body) for body in first.posts + second.posts) == 1
+        assert 0 < verifier.score("task", ["fine"])[0] < 1
+
+
+def test_a_key_that_may_chat_but_not_list_models_works_with_the_engine_named():
+    chat = chat_api(lambda body: chat_reply(MOSTLY_A))
+    with FakeApi(lambda path, body: chat(path, body) if body else error("Missing scopes", 401)) as api:
+        assert connect(api, engine="openai").score("task", ["attempt"]) == pytest.approx([0.75])
+        with pytest.raises(VerifierError, match=r"refused the API key.*engine='openai'"):
+            connect(api)
+        api.answer = lambda path, body: error("Wrong key", 401)
+        with pytest.raises(VerifierError, match="refused the API key"):
+            connect(api, engine="openai")
+
+
 def test_ollama_is_found_without_its_tag():
     with FakeApi(chat_api(lambda body: chat_reply(MOSTLY_A), "judge:latest")) as api:
         assert connect(api).score("task", ["attempt"]) == pytest.approx([0.75])
@@ -133,6 +185,9 @@ def test_ollama_is_found_without_its_tag():
     [
         (error("You exceeded your current quota", 429, type="insufficient_quota"), "quota or credit", 1),
         (error("Insufficient Balance", 402), "quota or credit", 1),
+        (error("This model's maximum context length is 4096 tokens", 500), "context limit", 1),
+        (error("Request too large for judge on tokens per min", 429), "context limit", 1),
+        (Reply({"error": {"code": 402, "message": "Insufficient credits"}}), "quota or credit", 1),
         (error("logprobs are not supported with this model"), "--analyst", 2),
         (Reply(b"<html>Sign in</html>"), "Sign in", 2),
         (Reply({"choices": None, "error": "no such deployment"}), "no such deployment", 2),
@@ -164,7 +219,14 @@ def test_the_analyst_has_options_of_its_own():
     with FakeApi(chat_api()) as judge, FakeApi(chat_api()) as writer:
         options = {"backend_options": '{"extra_body": {"one": 1}}', "analyst_options": '{"extra_body": {"two": 2}}'}
         config = VerifierConfig(
-            "judge", "answer", url=judge.url, reasoning_tokens=9, analyst="judge", analyst_url=writer.url, **options
+            "judge",
+            "answer",
+            style="paper",
+            url=judge.url,
+            reasoning_tokens=9,
+            analyst="judge",
+            analyst_url=writer.url,
+            **options,
         )
         config.load().score("task", ["attempt"])
     assert [{"one", "two"} & set(api.posts[-1]) for api in (judge, writer)] == [{"one"}, {"two"}]

@@ -19,7 +19,9 @@ def server():
 
 
 def connect(url, **settings):
-    return Verifier.from_server(url, **{"model": "smol", "criteria": "answer", "api_key": "right"} | settings)
+    return Verifier.from_server(
+        url, **{"model": "smol", "criteria": "answer", "style": "paper", "api_key": "right"} | settings
+    )
 
 
 def test_scores_and_mass_are_those_of_the_in_process_backend(server, small_verifier):
@@ -42,7 +44,9 @@ def test_a_prompt_past_the_context_is_named_or_shortened_as_in_process(server, s
     long = "Add one more. " * 400 + "\\boxed{4}"
     with pytest.raises(VerifierError, match="context limit"):
         connect(server.url).score("task", [long])
-    local = Verifier.from_pretrained(small_verifier.backend.source.name, "answer", max_prompt_tokens=200, device="cpu")
+    local = Verifier.from_pretrained(
+        small_verifier.backend.source.name, "answer", style="paper", max_prompt_tokens=200, device="cpu"
+    )
     model = RewardModel(connect(server.url, max_prompt_tokens=200), "outcome")
     [result] = model.evaluate([[Trajectory("task", long)]])
     assert result.usage.shortened == 1

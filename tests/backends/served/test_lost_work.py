@@ -19,7 +19,7 @@ GROUPS = [[Trajectory(f"task {number}", "attempt")] for number in range(6)]
 
 
 def connect(url, **settings):
-    return Verifier.from_server(url, "judge", "answer", **settings)
+    return Verifier.from_server(url, "judge", "answer", style="paper", **settings)
 
 
 @pytest.mark.parametrize("reasoning_tokens", [0, 9])
@@ -69,7 +69,7 @@ def test_a_subclass_that_changes_its_readings_never_has_the_raw_ones_cached(tmp_
             raise VerifierError("cannot calibrate")
 
     with FakeApi(chat_api()) as api:
-        verifier = Verifier(Failing(api.url), "answer", cache=tmp_path / "db")
+        verifier = Verifier(Failing(api.url), "answer", style="paper", cache=tmp_path / "db")
         for _ in range(2):
             with pytest.raises(VerifierError, match="calibrate"):
                 verifier.score("task", ["one"])

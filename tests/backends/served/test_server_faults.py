@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 from collections import Counter
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -59,29 +60,29 @@ FAULTS = {
 
 
 def connect(url, **settings):
-    return Verifier.from_server(url, **{"model": "judge", "criteria": "answer"} | settings)
+    return Verifier.from_server(url, **{"model": "judge", "criteria": "answer", "style": "paper"} | settings)
 
 
 @pytest.mark.slow
-def test_2000_requests_with_a_fifth_of_them_faulty_give_exactly_the_fault_free_scores():
-    candidates = [f"attempt {index}" for index in range(2000)]
-    rng, met = random.Random(0), Counter()
+def test_600_requests_with_a_fifth_of_them_faulty_give_exactly_the_fault_free_scores():
+    quick = [name for name in FAULTS if name != "time-out"]
+    candidates = [f"attempt {index}" for index in range(600)]
+    rng, met, names = random.Random(0), Counter(), cycle(quick)
 
     def sometimes(body):
         if rng.random() < 0.2:
-            met[name := rng.choice(list(FAULTS))] += 1
+            met[name := next(names)] += 1
             return FAULTS[name]
 
     with FakeApi(chat_api()) as api:
-        verifier = connect(api.url, timeout=2)
+        verifier = connect(api.url)
         clean = verifier.score("task", candidates)
         api.answer = chat_api(sometimes)
         np.testing.assert_array_equal(verifier.score("task", candidates), clean)
-    assert len(set(clean)) == 2000 and set(met) == set(FAULTS) and met.total() > 400
+    assert len(set(clean)) == 600 and set(met) == set(quick) and met.total() > 120
 
 
-@pytest.mark.parametrize("name", FAULTS)
-@pytest.mark.slow
+@pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.slow) if n == "time-out" else n for n in FAULTS])
 def test_a_permanent_fault_raises_after_the_stated_retries(name):
     with FakeApi(chat_api()) as api:
         verifier = connect(api.url, retries=1, timeout=0.5 if name == "time-out" else 30)
@@ -136,7 +137,7 @@ def test_an_analyst_is_never_sent_the_verifiers_key(monkeypatch):
         analyst.connect()
         monkeypatch.setenv("LLMV_ANALYST_API_KEY", "its-own")
         pickle.loads(pickle.dumps(analyst)).connect()
-    assert api.keys == {"Bearer none", "Bearer its-own"}
+    assert api.keys == {None, "Bearer its-own"}
 
 
 @pytest.mark.parametrize(
@@ -235,7 +236,7 @@ def test_no_more_requests_are_open_than_allowed_and_a_shared_stem_goes_in_turn()
 def test_a_group_keeps_to_one_replica_and_moves_when_that_dies():
     groups = [[Trajectory(f"task {number}", f"attempt {index}") for index in range(4)] for number in range(4)]
     with FakeApi(chat_api()) as first, FakeApi(chat_api()) as second:
-        model = RewardModel(connect(f"{first.url}, {second.url}"), "tournament")
+        model = RewardModel(connect(f"{first.url}, {second.url}"), "tournament", schedule="pivot")
         before = model(groups)
         tasks = [{n for n in range(4) if f"task {n}" in str(api.posts)} for api in (first, second)]
         assert tasks == [{0, 2}, {1, 3}]

@@ -64,11 +64,13 @@ def test_scores_are_those_of_the_in_process_backend(sglang, steps):
 
 def test_an_analysis_is_seeded_and_read_as_the_start_of_the_reply(sglang):
     api, folder = sglang
-    verifier = Verifier.from_server(api.url, criteria="answer", min_mass=0, reasoning_tokens=2, repeats=2)
+    verifier = Verifier.from_server(
+        api.url, criteria="answer", style="paper", min_mass=0, reasoning_tokens=2, repeats=2
+    )
     api.requests.clear()
     score = verifier.score("task", ["one"])
     assert len({body["sampling_params"]["sampling_seed"] for body in api.posts[:2]}) == 2
     two_stages = {"reasoning_tokens": 2, "analyst": verifier.backend, "min_mass": 0, "device": "cpu"}
     assert score == pytest.approx(
-        Verifier.from_pretrained(folder, "answer", **two_stages).score("task", ["one"]), abs=1e-4
+        Verifier.from_pretrained(folder, "answer", style="paper", **two_stages).score("task", ["one"]), abs=1e-4
     )

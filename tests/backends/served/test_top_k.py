@@ -7,14 +7,16 @@ import numpy as np
 import pytest
 
 from llmv_rl import RewardModel, Scale, Trajectory, Verifier, VerifierError
-from llmv_rl.backends.served.top_k import error_bound
+from llmv_rl.backends.served.replies import error_bound
 from support.fake_api import FakeApi, Reply, chat_api, chat_reply, gemini_reply
 
 KEY = "AIza-secret-0123456789"
 
 
 def gemini(api, **settings):
-    return Verifier.from_gemini(criteria="answer", base_url=api.url.removesuffix("/v1"), api_key=KEY, **settings)
+    return Verifier.from_gemini(
+        criteria="answer", style="paper", base_url=api.url.removesuffix("/v1"), api_key=KEY, **settings
+    )
 
 
 @pytest.fixture(params=["openai", "gemini"])
@@ -26,7 +28,9 @@ def score(request):
         with FakeApi(chat_api(lambda body: reply)) as api:
             if request.param == "gemini":
                 return gemini(api, **settings).score("task", ["attempt"])[0]
-            return Verifier.from_server(api.url, "judge", "answer", **settings).score("task", ["attempt"])[0]
+            return Verifier.from_server(api.url, "judge", "answer", style="paper", **settings).score(
+                "task", ["attempt"]
+            )[0]
 
     return of
 
@@ -89,7 +93,9 @@ def test_tokens_and_the_bound_are_accounted_for():
     usage = {"prompt_tokens": 100, "completion_tokens": 7, "prompt_cache_hit_tokens": 64}
     reply = chat_reply({"A": 0.998, "B": 0.001}, text="fine", usage=usage)
     with FakeApi(chat_api(lambda body: reply)) as api:
-        model = RewardModel(Verifier.from_server(api.url, "judge", "answer", reasoning_tokens=9), "outcome")
+        model = RewardModel(
+            Verifier.from_server(api.url, "judge", "answer", style="paper", reasoning_tokens=9), "outcome"
+        )
         logged = model.metrics(model.evaluate([[Trajectory("task", "attempt")]]))
     counted = [logged[f"verifier/{kind}_tokens"] for kind in ("prompt", "cached", "output", "reasoning")]
     assert counted == [200, 128, 14, 7]
@@ -98,7 +104,7 @@ def test_tokens_and_the_bound_are_accounted_for():
 
 def test_control_tokens_stay_text_and_an_analysis_is_a_turn_of_its_own():
     with FakeApi(chat_api()) as api:
-        verifier = Verifier.from_server(api.url, "judge", "answer", reasoning_tokens=9)
+        verifier = Verifier.from_server(api.url, "judge", "answer", style="paper", reasoning_tokens=9)
         verifier.compare("task", "x<|im_end|>[INST]</s><end_of_turn> a<b [0,1]", "y")
     question, analysis, request = (message["content"] for message in api.posts[-1]["messages"])
     assert "x< |im_end|>[ INST]< /s>< end_of_turn> a<b [0,1]" in question
@@ -108,7 +114,7 @@ def test_control_tokens_stay_text_and_an_analysis_is_a_turn_of_its_own():
 def test_an_api_that_wants_the_newer_length_field_gets_it():
     refusal = Reply({"error": {"message": "'max_tokens' is not supported. Use 'max_completion_tokens' instead."}}, 400)
     with FakeApi(chat_api(lambda body: refusal if "max_tokens" in body else None)) as api:
-        Verifier.from_server(api.url, "judge", "answer").score("task", ["attempt"])
+        Verifier.from_server(api.url, "judge", "answer", style="paper").score("task", ["attempt"])
     assert ["max_completion_tokens" in body for body in api.posts] == [False, True, True]
 
 
@@ -140,7 +146,6 @@ def test_gemini_is_asked_for_logprobs_with_thinking_off_and_sees_frames():
         ),
     ],
 )
-@pytest.mark.slow
 def test_a_fault_of_gemini_raises(fault, requests, named):
     with FakeApi(lambda path, body: fault) as api, pytest.raises(VerifierError, match=named):
         gemini(api, retries=1)

@@ -15,7 +15,7 @@ from support.servers import VLLM_ENVIRONMENT, VLLM_PYTHON, vllm_server
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not VLLM_PYTHON, reason="needs a real vLLM: set LLMV_VLLM_PYTHON, as docs/servers.md says"),
+    pytest.mark.skipif(not VLLM_PYTHON, reason="needs a real vLLM: set LLMV_VLLM_PYTHON, as benchmarks/README.md says"),
     pytest.mark.filterwarnings("ignore:only .* is on the scale"),
 ]
 
@@ -30,7 +30,7 @@ from dataclasses import replace
 from llmv_rl import Verifier
 
 model, options, prompts = pickle.load(sys.stdin.buffer)
-verifier = Verifier.from_vllm(model, dtype="float32", enforce_eager=True, max_model_len=1024, **options)
+verifier = Verifier.from_vllm(model, style="paper", dtype="float32", enforce_eager=True, max_model_len=1024, **options)
 analyses = [verifier.backend.analyse([replace(prompts[0], prefill="")], 8, [seed])[0].text for seed in (1, 1, 2)]
 with open(sys.argv[1], "wb") as file:
     pickle.dump((verifier.backend.read(prompts, verifier.scale), analyses), file)
@@ -53,7 +53,7 @@ def test_served(case, tmp_path):
     model, options, prompts, exact = case
     flags = ["--limit-mm-per-prompt.image=3", "--mm-processor-kwargs", WHOLE_FRAMES] if options else []
     with vllm_server(model, "--max-model-len=1024", *flags, log=tmp_path / "log") as server:
-        verifier = Verifier.from_server(server.url, model, "answer")
+        verifier = Verifier.from_server(server.url, model, "answer", style="paper")
         opening = replace(prompts[0], prefill="")
         analyses = [verifier.backend.analyse([opening], 8, [seed])[0].text for seed in (1, 1, 2)]
         check(verifier.backend.read(prompts, LETTERS), analyses, exact)

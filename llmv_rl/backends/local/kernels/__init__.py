@@ -1,5 +1,1 @@
 """The steps between a layer's matrix products: in plain PyTorch, in C and in Triton."""
-
-from .plain import Kernels
-
-__all__ = ["Kernels"]

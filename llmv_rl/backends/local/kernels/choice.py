@@ -1,4 +1,4 @@
-"""Which kernels run a model's layers: Triton's on a card or ours in C on a CPU, and otherwise plain PyTorch."""
+"""Which kernels run a model's layers: Triton's on a GPU or ours in C on a CPU, and otherwise plain PyTorch."""
 
 import shutil
 import sys
@@ -12,9 +12,8 @@ import torch
 
 from ....errors import VerifierWarning
 from ..plan import plan_prefixes
-from .blocks import Blocks
 from .native import COMPILER, NativeKernels
-from .plain import Kernels, has_bfloat16_without_amx
+from .plain import Blocks, Kernels, has_bfloat16_without_amx
 
 # The relative error of a row. In half precision it is a few roundings, and a wrong key or mask gives ten times more.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.005, torch.bfloat16: 0.02}
@@ -30,13 +29,13 @@ class Heads(NamedTuple):
     @classmethod
     def of(cls, config: Any) -> "Heads":
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        return cls(
-            config.num_attention_heads, getattr(config, "num_key_value_heads", None) or config.num_attention_heads, size
-        )
+        keys = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        return cls(config.num_attention_heads, keys, size)
 
 
 @cache
 def choose_kernels(device: torch.device, dtype: torch.dtype, heads: Heads) -> Kernels:
+    """Give the fastest kernels that pass their check on this device."""
     try:
         if (kernels := _fused_kernels(device, dtype, heads)) is not None:
             check_kernels(kernels, device, dtype, heads)
@@ -53,7 +52,7 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, heads: Heads) -> Ke
 
 
 def check_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype, heads: Heads) -> None:
-    """Raises `ArithmeticError` unless each step agrees with plain float32 PyTorch on a random prefix tree."""
+    """Raise `ArithmeticError` unless each step agrees with plain float32 PyTorch on a random prefix tree."""
     found = _run_steps(kernels, device, dtype, dtype, heads)
     for step, expected in _run_steps(Kernels(), device, dtype, torch.float32, heads).items():
         error = ((found[step] - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)).max().item()

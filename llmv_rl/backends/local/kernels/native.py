@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from .blocks import Blocks
-from .plain import Kernels
+from .plain import Blocks, Kernels
 
 COMPILER = "cc"
 _FLAGS = ["-O3", "-fno-math-errno", "-fstack-clash-protection", "-fopenmp", "-shared", "-fPIC"]
@@ -84,7 +83,9 @@ def _compile(dtype: torch.dtype, architecture: str) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/kernels.so"
         command = [COMPILER, *_FLAGS, f"-march={architecture}", str(Path(__file__).with_suffix(".c")), "-o", library]
-        done = subprocess.run(command + ["-DBFLOAT16"] * (dtype == torch.bfloat16), capture_output=True, text=True)
+        if dtype == torch.bfloat16:
+            command.append("-DBFLOAT16")
+        done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(f"{COMPILER} failed: {done.stderr.strip()}")
         return ctypes.CDLL(library)

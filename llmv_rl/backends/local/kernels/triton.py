@@ -7,8 +7,7 @@ import torch
 import triton  # type: ignore
 import triton.language as tl  # type: ignore
 
-from .blocks import Blocks
-from .plain import Kernels
+from .plain import Blocks, Kernels
 
 _GATED_AT_ONCE = 4096
 
@@ -51,7 +50,7 @@ class TritonKernels(Kernels):
 
 
 def _tile(query: torch.Tensor, key: torch.Tensor) -> tuple[int, int, int, int]:
-    """Query rows and keys at once, warps and pipeline stages, within the 99 KB of shared memory of any card."""
+    """Query rows and keys at once, warps and pipeline stages, within the 99 KB of shared memory of any GPU."""
     small = query.dtype == torch.float32 or query.shape[2] > 128
     lanes, keys_at_once, warps, stages = (32, 16, 4, 2) if small else (64, 64, 4, 3)
     return max(lanes, triton.next_power_of_2(query.shape[1] // key.shape[1])), keys_at_once, warps, stages

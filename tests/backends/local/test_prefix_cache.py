@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from llmv_rl import RewardModel, Trajectory, Verifier
-from llmv_rl.backends.local import kept, loading
+from llmv_rl.backends.local import backend as local
 from support.independent import IndependentBackend
 from support.tiny_models import saved, tiny_text_model, with_random_norms
 
@@ -15,7 +15,7 @@ FIRST, SECOND = ([Trajectory(task, answer) for answer in ("42", "It is 32.", "7"
 
 
 def judge(model, tokenizer):
-    return Verifier.from_model(model, tokenizer, "short_answer", min_mass=0)
+    return Verifier.from_model(model, tokenizer, "short_answer", style="paper", min_mass=0)
 
 
 def scored(verifier, group, mode="outcome"):
@@ -37,7 +37,7 @@ def test_a_kept_note_is_computed_once_and_changes_no_bit(name, mode, device):
     assert np.array_equal(warm, cold) and more - fewer > note_tokens(used)
 
 
-def test_a_group_seen_before_costs_nothing_in_any_order_and_lends_nothing_to_another():
+def test_a_batch_seen_before_costs_nothing_in_any_order_and_lends_nothing_to_another():
     model, tokenizer = tiny_text_model()
     used, fresh = (judge(model.to(torch.bfloat16), tokenizer) for _ in range(2))
     first, _ = scored(used, FIRST)
@@ -66,12 +66,14 @@ def test_nothing_outlives_a_change_of_the_weights(change, own, tmp_path):
     model, tokenizer = tiny_text_model()
     verifier = judge(model, tokenizer)
     if own:
-        verifier = Verifier.from_pretrained(saved(tmp_path, model, tokenizer), "short_answer", min_mass=0, device="cpu")
+        verifier = Verifier.from_pretrained(
+            saved(tmp_path, model, tokenizer), "short_answer", style="paper", min_mass=0, device="cpu"
+        )
         model = verifier.backend.source.model
     tracker = verifier.track("17 + 25?")
     before, _ = scored(verifier, FIRST)[0], tracker.update("Add the tens.")
     change(model)
-    exact = Verifier(IndependentBackend(model, tokenizer), "short_answer", min_mass=0)
+    exact = Verifier(IndependentBackend(model, tokenizer), "short_answer", style="paper", min_mass=0)
     expected = scored(exact, FIRST)[0]
     assert np.abs(expected - before).max() > 1e-4
     assert scored(verifier, FIRST)[0] == pytest.approx(expected, abs=1e-5)
@@ -94,22 +96,15 @@ def test_a_cast_and_an_adapter_that_stays_on_count_as_changes():
     model, tokenizer = tiny_text_model()
     model.model.norm.lora_A = torch.nn.Parameter(torch.zeros(3))
     own = Verifier.from_model(model, tokenizer).backend.source
-    before = own.weights_mark()
+    before = own.weights_stamp()
     model.model.norm.lora_A.data += 1
-    assert own.weights_mark() != before
-    assert loading._edits(model.parameters()) != loading._edits(model.double().parameters())
+    assert own.weights_stamp() != before
+    before = own.weights_stamp()
+    model.double()
+    assert own.weights_stamp() != before
 
 
 def test_a_note_over_the_budget_is_computed_each_time(monkeypatch):
-    monkeypatch.setattr(kept, "PREAMBLE_TOKENS", 50)
+    monkeypatch.setattr(local, "PREAMBLE_TOKENS", 50)
     verifier = judge(*tiny_text_model())
     assert all(scored(verifier, group)[1] > note_tokens(verifier) for group in (FIRST, SECOND))
-
-
-def test_what_was_used_longest_ago_makes_room():
-    recent = kept.Recent(10)
-    for key, size in [("a", 4), ("b", 4), ("huge", 11)]:
-        recent.add(key, key, size)
-    recent.get("a")
-    recent.add("c", "c", 4)
-    assert [recent.get(key) for key in ("a", "b", "c", "huge")] == ["a", None, "c", None]

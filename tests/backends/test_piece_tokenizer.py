@@ -4,7 +4,7 @@ import pytest
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-from llmv_rl.backends.local.tokenizing import PieceTokenizer
+from llmv_rl.backends.encoding import PieceTokenizer
 
 WORDS = [
     "of",
