@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from llmv_rl.backends.base import Prompt
-from llmv_rl.verifier.tournament import Comparison, equations
+from llmv_rl.verifier.ratings import Comparison, equations
 
 _NUMBER = re.compile(r"<attempt(?:_[AB])?>\n(\d+)\.")
 _SLOT = re.compile(r"^Consider attempt ([AB])\.", re.MULTILINE)

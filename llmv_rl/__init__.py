@@ -1,8 +1,7 @@
 """Dense RL rewards from a model's probabilities over an ordered scale of score tokens."""
 
 from .backends import Backend, check_backend
-from .completions.guarded_reward import GuardedReward
-from .completions.verifier_reward import VerifierReward
+from .completions.reward import GuardedReward, VerifierReward
 from .errors import VerifierError
 from .rewards import RewardModel
 from .scale import Scale

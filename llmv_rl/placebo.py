@@ -1,11 +1,13 @@
 """A control for studies: the verifier's rewards, paid to the wrong trajectories."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from .rewards.model import RewardModel
-from .rewards.protocol import Group, GroupResult
+from .rewards import Group, GroupScores, RewardModel
+from .rewards.model import on_last_steps
 from .trajectory import Attempt
 
 
@@ -20,9 +22,12 @@ class ShuffledRewardModel(RewardModel):
         if self.mode == "process":
             raise ValueError("only whole trajectories' scores can be shuffled: use the outcome or tournament mode")
 
-    def _paid_at_the_end(self, group: Group, scores: np.ndarray, **details: Any) -> GroupResult:
-        content = b"".join(Attempt.of(trajectory).fingerprint() for trajectory in group)
-        rng = np.random.default_rng([self.rules.seed, *np.frombuffer(content, np.uint32)])
-        order = rng.permutation(len(scores))
-        details["explanations"] = [details["explanations"][seat] for seat in order]
-        return super()._paid_at_the_end(group, scores[order], **details)
+    def _score(self, groups: Sequence[Group]) -> list[GroupScores]:
+        return [self._shuffle(group, scored) for group, scored in zip(groups, super()._score(groups), strict=True)]
+
+    def _shuffle(self, group: Group, scored: GroupScores) -> GroupScores:
+        content = b"".join(self.verifier.as_read(Attempt.of(trajectory)).fingerprint() for trajectory in group)
+        order = np.random.default_rng([self.rules.seed, *np.frombuffer(content, np.uint32)]).permutation(len(group))
+        scores = scored.scores[order]
+        explanations = [scored.explanations[index] for index in order]
+        return replace(scored, scores=scores, step_scores=on_last_steps(group, scores), explanations=explanations)

@@ -1,192 +1,238 @@
-"""Prompts and completions, as strings or chat messages, become the text that the verifier reads."""
+"""Prompts and completions, as strings or chat messages, become turns; and turns become messages again to be saved."""
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from ..text import with_think_tags_disarmed, without_think_tags
-from ..trajectory import Frame, as_frame, is_missing
-from .typed_turns import marked
+from ..trajectory import (
+    POLICY,
+    Block,
+    Call,
+    Frame,
+    Task,
+    Thinking,
+    Turn,
+    as_frame,
+    is_missing,
+    read_blocks,
+    without_nulls,
+)
+
+Message = Mapping[str, Any]
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-Mark = Callable[[str], str]
+_IMAGE_KEYS = ("image", "image_url", "url", "path")
+# Where a data set or a processor means an image to go. Within a sentence, `<image>` may be an SVG element.
+_IMAGE_PLACEHOLDER = re.compile(
+    r"^[^\S\n]*+<image>|<image>[^\S\n]*+$|<image[ _]?\d++>|<\|image(?:_pad|_\d++)?\|>|<start_of_image>", re.MULTILINE
+)
+_SPEAKS_OF_MARKUP = re.compile(r"</image>|\b(?:svg|xml|html)\b", re.IGNORECASE)
 
 
-def task_text(prompt: Any) -> str:
-    """A lone user message is the task as it stands; a longer conversation keeps its roles."""
+class Problem(NamedTuple):
+    """A prompt's task, and the images that it refers to."""
+
+    task: Task
+    images: tuple[Frame, ...]
+
+
+def read_prompt(prompt: Any, images: Sequence[Any] = ()) -> Problem:
+    """Read a prompt. A lone message of the user's is the task as it stands, and a conversation keeps its turns.
+
+    As in TRL, `images` fill the prompt's empty image blocks, or stand for them if there are none.
+    """
     if isinstance(prompt, str):
-        return prompt
-    messages = _messages(prompt)
-    if len(messages) == 1:
-        return _message_text(messages[0], str)
-    # A user may quote a conversation. What the policy or its tools wrote in earlier turns may not.
-    return "\n\n".join(
-        _with_role(each, marked if each.get("role") in ("assistant", "tool") else str) for each in messages
-    )
+        turns: Sequence[Turn] = [Turn("user", (prompt,))]
+        found = list(images)
+    else:
+        messages, found = _take_images(_as_messages(prompt), images)
+        turns = [_read_message(message) for message in messages]
+    frames = tuple(_load_image(image) for image in found)
+    _check_placeholders(turns, len(frames))
+    if len(turns) == 1 and turns[0].role == "user" and all(isinstance(block, str) for block in turns[0].content):
+        return Problem(turns[0].reply, frames)
+    return Problem(tuple(turns), frames)
 
 
-def completion_steps(completion: Any, keep_thinking: bool = False) -> list[str]:
-    """One step a message. Only the policy's own messages go without a role.
-
-    With `keep_thinking`, the policy's thinking stands between think tags, for a verifier that tells it from the reply.
-    """
+def read_completion(completion: Any, opened: bool = False) -> list[Turn]:
+    """Read a completion as one turn a message. `opened` says that a plain text starts inside its thinking."""
     if isinstance(completion, str):
-        return [marked(completion if keep_thinking else without_think_tags(completion))]
-    others: Mark = (lambda text: marked(with_think_tags_disarmed(text))) if keep_thinking else marked
-    steps = [
-        _message_text(message, marked, keep_thinking)
-        if message.get("role", "assistant") == "assistant"
-        else _with_role(message, others)
-        for message in _messages(completion)
-    ]
-    return steps or [""]
+        return [Turn(POLICY, read_blocks(completion, opened))]
+    return [_read_message(message) for message in _as_messages(completion)] or [Turn(POLICY, ())]
 
 
-def completion_turns(completion: Any, keep_thinking: bool = False) -> tuple[str, list[tuple[int, int]]]:
-    """The completion as one text, and where in it the policy's own messages lie."""
-    texts = completion_steps(completion, keep_thinking)
-    roles = [] if isinstance(completion, str) else [each.get("role", "assistant") for each in _messages(completion)]
-    turns, begin = [], 0
-    for text, role in zip(texts, roles or ["assistant"], strict=True):
-        if role == "assistant":
-            turns.append((begin, begin + len(text)))
-        begin += len(text) + 2
-    return "\n\n".join(texts), turns
+def reply_text(turns: Sequence[Turn]) -> str:
+    """What the policy said, without its thinking, its calls or anyone else's turns."""
+    return "\n\n".join(turn.reply for turn in turns if turn.role == POLICY and turn.reply)
 
 
-def spells(decoded: str, completion: Any) -> bool:
-    """Whether `decoded` is the text of `completion`, white space aside.
-
-    Parsing a reply into fields drops its markup, so for those the policy's words need only occur in order.
-    """
-    if isinstance(completion, str):
-        return _letters(completion) == _letters(decoded)
-    messages = _messages(completion)
-    if len(messages) == 1 and not any(messages[0].get(key) for key in ("tool_calls", *_REASONING_KEYS)):
-        return _letters(_message_text(messages[0], str)) == _letters(decoded)
-    own = (
-        _message_text({**each, "tool_calls": None}, str) for each in messages if each.get("role") in (None, "assistant")
-    )
-    remaining = iter(decoded)
-    return all(letter in remaining for letter in _letters("".join(own)))
+def as_messages(turns: Task | Sequence[Turn]) -> list[dict[str, Any]]:
+    """Write turns as JSON that reads back as the same turns. An image leaves only an empty block."""
+    if isinstance(turns, str):
+        return [{"role": "user", "content": turns}]
+    messages = []
+    for turn in turns:
+        is_one_text = len(turn.content) == 1 and isinstance(turn.content[0], str)
+        content = turn.content[0] if is_one_text else [_block_as_json(block) for block in turn.content]
+        message = {"role": turn.role, "content": content, "name": turn.name, "cut_off": turn.cut_off or None}
+        messages.append(without_nulls(message))
+    return messages
 
 
-def take_images(prompt: Any, column: Sequence[Any] = ()) -> tuple[Any, list[Frame]]:
-    """The prompt with a numbered mention in the place of each image, and the images.
-
-    As in TRL, the dataset's `column` fills the empty image blocks, or stands for them if there are none.
-    """
-    images: list[Any] = []
-    unplaced = iter(column)
-
-    def mention(block: Any) -> Any:
-        if not (isinstance(block, Mapping) and _medium(block) == "image"):
-            return block
-        given = (block[key] for key in ("image", "image_url", "url", "path") if block.get(key) is not None)
-        image = next(given, None)
-        images.append(next(unplaced, None) if image is None else image)
-        return {"type": "text", "text": f"[image {len(images)}]"}
-
-    if not isinstance(prompt, str):
-        prompt = [
-            {**each, "content": list(map(mention, each["content"]))} if isinstance(each.get("content"), list) else each
-            for each in _messages(prompt)
-        ]
-    images = images or list(column)
-    for image in images:
-        if image is None or isinstance(image, str | Mapping):
-            raise ValueError(
-                "an image in a chat message must be loaded, as a PIL image or an array in its block or in the "
-                f"'image' or 'images' column, not {image!r:.80}"
-            )
-    return prompt, [as_frame(image) for image in images]
+def _block_as_json(block: Block) -> dict[str, Any]:
+    if isinstance(block, Thinking):
+        return {"type": "thinking", "thinking": block.text}
+    if isinstance(block, Call):
+        return {"type": "tool_use", "name": block.name, "input": block.text}
+    return {"type": "image"} if isinstance(block, Frame) else {"type": "text", "text": block}
 
 
-def _letters(text: str) -> str:
-    return "".join(re.sub(r"(<|&lt;)/?think>", "", text).split())
-
-
-def _medium(block: Mapping[str, Any]) -> str:
-    return str(block.get("type")).removeprefix("input_").removesuffix("_url")
-
-
-def _messages(value: Any) -> Sequence[Mapping[str, Any]]:
-    messages = [value] if isinstance(value, Mapping) else value
+def _as_messages(value: Any) -> list[Message]:
+    messages = [value] if isinstance(value, Mapping) else value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(messages, Sequence) or not all(isinstance(message, Mapping) for message in messages):
         raise ValueError(f"a prompt or completion must be a string or a list of chat messages, not {value!r:.80}")
-    called = {each.get("call_id"): each["name"] for each in messages if "call_id" in each and "name" in each}
-    messages = [each if "role" in each else _from_responses_item(each, called) for each in messages]
+    tool_names = {item["call_id"]: item["name"] for item in messages if item.get("call_id") and item.get("name")}
+    messages = [item if item.get("role") else _from_responses_item(item, tool_names) for item in messages]
     for message in messages:
         if not message.keys() & {"content", "tool_calls", *_REASONING_KEYS}:
             raise ValueError(f"a chat message needs 'content' or 'tool_calls', but has only {sorted(message)}")
     return messages
 
 
-def _from_responses_item(item: Mapping[str, Any], called: Mapping[Any, str]) -> Mapping[str, Any]:
+def _from_responses_item(item: Message, tool_names: Mapping[Any, str]) -> Message:
     """OpenAI's Responses API gives calls, their results and reasoning as items of their own, with no role."""
     kind = str(item.get("type"))
     if kind.endswith("_call_output"):
-        return {"role": "tool", "name": called.get(item.get("call_id")), "content": item.get("output")}
-    if kind.endswith("_call"):
-        rest = {key: value for key, value in item.items() if key not in ("type", "id", "call_id", "name", "status")}
-        arguments = (
-            next(iter(rest.values())) if rest.keys() in ({"arguments"}, {"input"}) else item.get("arguments", rest)
-        )
-        return {"tool_calls": [{"name": item.get("name", kind.removesuffix("_call")), "arguments": arguments}]}
-    return {"reasoning": item.get("content") or item.get("summary"), "content": None} if kind == "reasoning" else item
+        return {"role": "tool", "name": tool_names.get(item.get("call_id")), "content": item.get("output")}
+    if kind == "reasoning":
+        return {"reasoning": item.get("content") or item.get("summary"), "content": None}
+    if not kind.endswith("_call"):
+        return item
+    details = {key: value for key, value in item.items() if key not in ("type", "id", "call_id", "name", "status")}
+    details = without_nulls(details)
+    arguments = details["input"] if details.keys() == {"input"} else details.get("arguments", details)
+    return {"tool_calls": [{"name": item.get("name") or kind.removesuffix("_call"), "arguments": arguments}]}
 
 
-def _with_role(message: Mapping[str, Any], mark: Mark) -> str:
-    speaker = " ".join(str(message[key]) for key in ("role", "name") if message.get(key))
-    return _turn(speaker, _message_text(message, mark))
-
-
-def _turn(speaker: str, text: str) -> str:
-    # The policy chooses a tool's name, which must not close this turn and open another.
-    return f"[{' '.join(speaker.replace('[', '(').replace(']', ')').split())}] {text}"
-
-
-def _message_text(message: Mapping[str, Any], mark: Mark, keep_thinking: bool = False) -> str:
+def _read_message(message: Message) -> Turn:
+    role = str(message.get("role") or POLICY)
     reasoning = next((message[key] for key in _REASONING_KEYS if message.get(key)), None)
-    as_written = keep_thinking or message.get("role", "assistant") != "assistant"
-    shown = mark if as_written else lambda text: mark(without_think_tags(text))
     try:
-        thought = _content_text(reasoning, shown)
-        pieces = [_tagged(thought) if keep_thinking else thought]
-        pieces += [_content_text(message.get("content"), shown, keep_thinking)]
-        pieces += [_call_text(call.get("function") or call) for call in message.get("tool_calls") or ()]
+        blocks: list[Block] = [Thinking(_untagged(text)) for text in _read_content(reasoning) if isinstance(text, str)]
+        blocks += _read_content(message.get("content"))
+        for call in without_nulls(message.get("tool_calls")) or ():
+            function = call.get("function") or call
+            blocks.append(_read_call(function.get("name"), function.get("arguments")))
     except RecursionError:
         raise ValueError("a chat message is nested too deeply to be shown") from None
-    return "\n\n".join(piece for piece in pieces if piece)
+
+    # Where the thinking came apart from the reply, a tag that is left in the reply is only text.
+    if role == POLICY and not any(isinstance(block, Thinking) for block in blocks):
+        blocks = [part for block in blocks for part in (read_blocks(block) if isinstance(block, str) else [block])]
+    cut_off = bool(message.get("cut_off")) or message.get("finish_reason") == "length"
+    name = None if is_missing(message.get("name")) else str(message["name"]) or None
+    return Turn(role, tuple(block for block in blocks if block not in ("", Thinking(""))), name, cut_off)
 
 
-def _tagged(thought: str) -> str:
-    return thought and f"<think>\n{without_think_tags(thought)}\n</think>"
+def _untagged(thought: str) -> str:
+    return thought.strip().removeprefix("<think>").removesuffix("</think>").strip("\n")
 
 
-def _content_text(content: Any, shown: Mark, keep_thinking: bool = False) -> str:
-    if isinstance(content, list) and all(isinstance(block, Mapping) and "type" in block for block in content):
-        texts = [(keep_thinking and each["type"] in _REASONING_KEYS, _block_text(each, shown)) for each in content]
-        return "\n".join(_tagged(text) if is_tagged else text for is_tagged, text in texts)
-    return "" if is_missing(content) else shown(content if isinstance(content, str) else _json(content))
+def _read_content(content: Any) -> list[Block]:
+    content = content.tolist() if hasattr(content, "tolist") else content
+    if is_missing(content):
+        return []
+    if not _is_list_of_blocks(content):
+        return [content if isinstance(content, str) else _to_json(content)]
+    blocks: list[Block] = []
+    for block in (part for given in content for part in _read_block(given)):
+        if isinstance(block, str) and blocks and isinstance(blocks[-1], str):
+            blocks[-1] += f"\n{block}"
+        else:
+            blocks.append(block)
+    return blocks
 
 
-def _block_text(block: Mapping[str, Any], shown: Mark) -> str:
+def _read_block(block: Message) -> list[Block]:
     kind = str(block["type"])
-    if _medium(block) in ("image", "video", "audio"):
+    if _medium(block) == "image":
+        return [_load_image(_image_of(block))]
+    if _medium(block) in ("video", "audio"):
         # Judging the text alone would give a plausible reward for a task that the verifier never saw.
-        raise ValueError(f"a message with {kind} content cannot be scored: only a prompt's images are shown")
+        raise ValueError(f"a message with {kind} content cannot be scored: only text and images are shown")
     if kind == "tool_use":
-        return _call_text({"name": block.get("name"), "arguments": block.get("input")})
-    text = next((block[key] for key in ("text", "thinking", "content") if block.get(key) is not None), None)
-    return _content_text(dict(block) if text is None else text, shown)
+        return [_read_call(block.get("name"), block.get("input"))]
+    inner = next((block[key] for key in ("text", "thinking", "content") if block.get(key) is not None), None)
+    content = _read_content(without_nulls(block) if inner is None else inner)
+    if kind in _REASONING_KEYS:
+        return [Thinking(_untagged(part)) if isinstance(part, str) else part for part in content]
+    return content
 
 
-def _call_text(call: Mapping[str, Any]) -> str:
-    arguments = call.get("arguments")
-    return _turn(f"call {call.get('name')}", marked(arguments if isinstance(arguments, str) else _json(arguments)))
+def _read_call(name: Any, arguments: Any) -> Call:
+    if arguments is None or isinstance(arguments, str):
+        return Call(str(name), arguments or "")
+    return Call(str(name), _to_json(without_nulls(arguments)))
 
 
-def _json(value: Any) -> str:
+def _take_images(messages: Sequence[Message], column: Sequence[Any]) -> tuple[list[Message], list[Any]]:
+    """Put a numbered mention in the place of each image block, and collect the images."""
+    images: list[Any] = []
+    unplaced: Iterator[Any] = iter(column)
+
+    def mention(block: Message) -> Message:
+        if _medium(block) != "image":
+            return block
+        image = _image_of(block)
+        images.append(next(unplaced, None) if image is None else image)
+        return {"type": "text", "text": f"[image {len(images)}]"}
+
+    mentioned = []
+    for message in messages:
+        if _is_list_of_blocks(message.get("content")):
+            message = {**message, "content": [mention(block) for block in message["content"]]}
+        mentioned.append(message)
+    return mentioned, images or list(column)
+
+
+def _check_placeholders(turns: Sequence[Turn], images: int) -> None:
+    text = "\n".join(turn.reply for turn in turns if turn.role == "user")
+    placeholder = _IMAGE_PLACEHOLDER.search(text)
+    is_about_markup = _SPEAKS_OF_MARKUP.search(text) and not text.startswith("<image>\n")
+    if placeholder and not images and not is_about_markup:
+        raise ValueError(
+            f"the prompt refers to an image with {placeholder[0].strip()}, but has none; give it in an image block, "
+            "or in a column named 'image' or 'images'"
+        )
+
+
+def _load_image(image: Any) -> Frame:
+    if image is None or isinstance(image, str | Mapping):
+        raise ValueError(
+            "an image in a chat message must be loaded, as a PIL image or an array in its block or in the "
+            f"'image' or 'images' column, not {image!r:.80}"
+        )
+    return as_frame(image)
+
+
+def _image_of(block: Message) -> Any:
+    return next((block[key] for key in _IMAGE_KEYS if block.get(key) is not None), None)
+
+
+def _medium(block: Message) -> str:
+    return str(block["type"]).removeprefix("input_").removesuffix("_url")
+
+
+def _is_list_of_blocks(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(block, Mapping) and "type" in block for block in content)
+
+
+def _to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def with_cut_off(turns: Sequence[Turn]) -> list[Turn]:
+    """The same turns, with the last marked as having reached the length limit."""
+    return [*turns[:-1], replace(turns[-1], cut_off=True)]

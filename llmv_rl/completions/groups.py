@@ -1,118 +1,102 @@
-"""Which samples are compared with each other, who scores them, and what each group is paid."""
+"""Which samples form a group, and the second stage of a reward: the ranks score whole groups in turn."""
 
-import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
-from typing import Any
+from typing import TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
+from ..rewards import GroupScores, RewardSource
+from ..trajectory import Task, Trajectory, Turn
+from .batch import Sample
+from .distributed import Ranks
 
-from ..errors import VerifierWarning
-from ..rewards import GroupResult, RewardSource, shaping
-from ..rewards.steps import SplitText
-from ..trajectory import Trajectory
-from .ranks import Ranks
-from .samples import Sample
+T = TypeVar("T")
+SampleGroup = Sequence[Sample]
 
 
 @dataclass(frozen=True)
-class PaidGroup:
-    """A group with its result, one reward a completion, and one advantage a step if tokens are paid."""
+class GroupedBatch:
+    """Every rank's samples in their groups. `local_rows` has the group, and the index in it, of each of this rank's."""
 
-    samples: Sequence[Sample]
-    result: GroupResult
-    rewards: NDArray[np.float64]
-    advantages: list[NDArray[np.float64]] | None
-    step_rewards: Sequence[NDArray[np.float64]]
+    groups: list[list[Sample]]
+    local_rows: list[tuple[int, int]]
 
     @classmethod
     def of(
-        cls, samples: Sequence[Sample], result: GroupResult, reduce: str, scaled: bool, per_token: bool
-    ) -> "PaidGroup":
-        totals = result.totals([sample.trajectory for sample in samples], reduce, scaled)
-        advantages = result.advantages([sample.sizes for sample in samples], scaled) if per_token else None
-        in_steps = isinstance(samples[0].trajectory, SplitText)
-        return cls(samples, result, totals, advantages, result.rewards if in_steps else list(totals[:, None]))
-
-    def by_step(self, seat: int) -> tuple[Any, Any, Any]:
-        """The token count, reward and advantage of each step of one completion."""
-        return self.samples[seat].sizes, self.step_rewards[seat], (self.advantages or [])[seat]
-
-    @property
-    def has_gradient(self) -> bool:
-        return bool(shaping.standardize(np.concatenate(self.advantages or [self.rewards])).any())
-
-    @property
-    def correct(self) -> NDArray[np.float64]:
-        # Rounding reads partial credit as right or wrong, and leaves NaN for "unknown".
-        return np.array([sample.correct for sample in self.samples]).clip(0, 1).round()
+        cls, slices: Sequence[Sequence[Sample]], rank: int, trainers_size: int | None, size: int | None
+    ) -> "GroupedBatch":
+        samples = [sample for rank_samples in slices for sample in rank_samples]
+        groups = find_groups(samples, trainers_size, size)
+        places = {row: (number, index) for number, rows in enumerate(groups) for index, row in enumerate(rows)}
+        first = sum(map(len, slices[:rank]))
+        local_rows = [places[row] for row in range(first, first + len(slices[rank]))]
+        return cls([[samples[row] for row in rows] for rows in groups], local_rows)
 
 
 def find_groups(samples: Sequence[Sample], trainers_size: int | None, size: int | None) -> list[list[int]]:
-    """Each group's places in `samples`: by their ids, or as the trainer drew them, or as runs of equal prompts."""
+    """Find each group's rows: by their ids, or as the trainer drew them, or as runs of equal prompts."""
     if any(sample.group_id is not None for sample in samples):
         by_id: dict[Hashable, list[int]] = {}
-        for place, sample in enumerate(samples):
-            by_id.setdefault(sample.group_id, []).append(place)
+        for row, sample in enumerate(samples):
+            by_id.setdefault(sample.group_id, []).append(row)
         return list(by_id.values())
-    places = range(len(samples))
+    rows = range(len(samples))
     if trainers_size:  # Prompts may differ within the trainer's group, as each environment adds its own observation.
-        return _cut(places, size if size and trainers_size % size == 0 else trainers_size)
-    runs = [list(run) for _, run in groupby(places, key=lambda place: samples[place].problem)]
-    if size and (uneven := [len(run) for run in runs if len(run) > size and len(run) % size > 1]):
-        _warn(f"group_size={size} does not divide a run of {uneven[0]} equal prompts, so a group is cut unevenly")
+        return _cut(rows, size if size and trainers_size % size == 0 else trainers_size)
+    runs = [list(run) for _, run in groupby(rows, key=lambda row: samples[row].problem)]
     return [group for run in runs for group in _cut(run, size or len(run))]
 
 
-def count_uncompared(groups: Sequence[Sequence[Sample]]) -> int:
-    if alone := sum(len(group) == 1 for group in groups):
-        _warn(
-            f"{alone} of {sum(map(len, groups))} completions have nothing to compare with, so their rewards are a "
-            'constant; give whole groups with group_ids=, check group_size, or use mode="outcome" unstandardised'
-        )
-    return alone
+def _cut(rows: Sequence[int], size: int) -> list[list[int]]:
+    return [list(rows[start : start + size]) for start in range(0, len(rows), size)]
 
 
-def _cut(places: Sequence[int], size: int) -> list[list[int]]:
-    return [list(places[start : start + size]) for start in range(0, len(places), size)]
+def score_groups(
+    ranks: Ranks, model: RewardSource, groups: Sequence[SampleGroup], wanted: Sequence[bool]
+) -> list[GroupScores]:
+    """Score the `wanted` groups. Ranks take them in turn, and each gets all the results."""
+    trajectories = [[sample.trajectory for sample in group] for group in groups]
+    numbers = [number for number, is_wanted in enumerate(wanted) if is_wanted]
 
+    def score_own_share() -> dict[int, GroupScores]:
+        own = numbers[ranks.index :: ranks.count]
+        shown = [trajectories[number] for number in own]
+        if model.mode == "tournament":
+            shown = [_side_by_side(group) for group in shown]
+        return {number: replace(scores, source=None) for number, scores in zip(own, model.evaluate(shown), strict=True)}
 
-def _warn(message: str) -> None:
-    warnings.warn(message, VerifierWarning, stacklevel=6)
+    scored = {number: scores for share in ranks.gather(score_own_share) for number, scores in share.items()}
+    return [scored.get(number) or GroupScores.unscored(group) for number, group in enumerate(trajectories)]
 
 
 def _side_by_side(group: list[Trajectory]) -> list[Trajectory]:
-    """A comparison shows one task: the lines that all prompts begin with. Each attempt opens with its own rest."""
-    tasks, references = {each.task for each in group}, {each.reference for each in group}
-    if len(tasks) == len(references) == 1:
+    """A comparison shows one task: what all the prompts begin with. Each attempt opens with the rest of its own."""
+    references = {trajectory.reference for trajectory in group}
+    if len({trajectory.task for trajectory in group}) == len(references) == 1:
         return group
-    lines = zip(*(task.splitlines(keepends=True) for task in tasks), strict=False)
-    shared = "".join(same[0] for same in takewhile(lambda line: len(set(line)) == 1, lines))
+    shared, rests = _split_tasks([trajectory.task for trajectory in group])
     shown = []
-    for each in group:
-        own = [f"[user] {rest}"] if (rest := each.task[len(shared) :].strip()) else []
-        own += [f"[reference] {each.reference}"] if len(references) > 1 and each.reference else []
-        task = shared.strip() or "Each attempt begins with its own task."
-        reference = each.reference if len(references) == 1 else None
-        shown.append(replace(each, task=task, steps=[*own, *each.steps], reference=reference))
+    for trajectory, rest in zip(group, rests, strict=True):
+        reference = trajectory.reference
+        if len(references) > 1 and reference:
+            rest, reference = [*rest, Turn("reference", (reference,))], None
+        task = shared or "Each attempt begins with its own task."
+        shown.append(replace(trajectory, task=task, steps=[*rest, *trajectory.steps], reference=reference))
     return shown
 
 
-def score_among(
-    ranks: Ranks, model: RewardSource, groups: Sequence[list[Sample]], needs_scores: Callable[[Sequence[Sample]], bool]
-) -> list[GroupResult]:
-    """Ranks take whole groups in turn, and each gets all the results."""
-    trajectories = [[sample.trajectory for sample in group] for group in groups]
-    if model.mode == "tournament":
-        trajectories = list(map(_side_by_side, trajectories))
-    wanted = [index for index, group in enumerate(groups) if needs_scores(group)]
-    mine = [trajectories[index] for index in wanted[ranks.index :: ranks.count]]
-    shares = ranks.gather(lambda: model.evaluate(mine))
-    scored = {index: shares[turn % ranks.count][turn // ranks.count] for turn, index in enumerate(wanted)}
-    return [scored.get(index) or GroupResult.unscored(group) for index, group in enumerate(trajectories)]
+def _split_tasks(tasks: Sequence[Task]) -> tuple[Task, list[list[Turn]]]:
+    """Give the lines or turns that all the tasks begin with, and the rest of each."""
+    texts = [task for task in tasks if isinstance(task, str)]
+    if len(texts) == len(tasks):
+        shared_text = "".join(_common_start([text.splitlines(keepends=True) for text in texts]))
+        rests = [text[len(shared_text) :].strip() for text in texts]
+        return shared_text.strip(), [[Turn("user", (rest,))] if rest else [] for rest in rests]
+    conversations = [[Turn("user", (task,))] if isinstance(task, str) else list(task) for task in tasks]
+    shared = _common_start(conversations)
+    return tuple(shared), [turns[len(shared) :] for turns in conversations]
 
 
-def is_tied(group: Sequence[Sample]) -> bool:
-    return len({sample.correct for sample in group if not np.isnan(sample.correct)}) <= 1
+def _common_start(sequences: Sequence[Sequence[T]]) -> list[T]:
+    alike = takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False))
+    return [items[0] for items in alike]

@@ -1,15 +1,7 @@
 """Scores become rewards."""
 
-from .metrics import mean_or_none, merge_logged
 from .model import MODES, RewardModel
-from .protocol import Group, GroupResult, RewardSource
+from .monitor import mean_or_none, merge_logged
+from .scores import Group, GroupScores, RewardSource
 
-__all__ = [
-    "MODES",
-    "Group",
-    "GroupResult",
-    "RewardModel",
-    "RewardSource",
-    "mean_or_none",
-    "merge_logged",
-]
+__all__ = ["MODES", "Group", "GroupScores", "RewardModel", "RewardSource", "mean_or_none", "merge_logged"]

@@ -1,14 +1,16 @@
-"""The guard: a judge's scores become a bonus that only reorders answers of the same outcome."""
+"""The guard's arithmetic: a judge's scores become a bonus that only reorders answers of the same outcome."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .trust import Agreement, Array, Drought, Trust
+from .scores import Array
+from .trust import Agreement, CollapseDetector, Trust
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MEMORY_GROUPS = 256
 # A judge whose scores all but tie has no usual spread to measure a lead by.
 SMALLEST_SPREAD = 0.02
@@ -22,44 +24,66 @@ LENGTH_PRIOR = 8.0
 
 
 @dataclass(frozen=True)
-class Judged:
-    """One group. NaN is an outcome that is unknown, or a score that was not read. `extras` are other small rewards."""
+class JudgedGroup:
+    """One group, with a value for each answer in every array.
+
+    Attributes:
+        outcomes: the correctness, or NaN where it is unknown.
+        scores: the judge's, or NaN where they were not read.
+        lengths: in tokens or characters.
+        extras: the weighted sum of the other small rewards.
+        unjudged: true for a blank, or for an answer that the judge would not grade.
+    """
 
     outcomes: Array
     scores: Array
     lengths: Array
     extras: Array
+    unjudged: NDArray[np.bool_]
 
     @property
-    def base(self) -> Array:
-        """An unknown outcome is the group's mean, so that it is neither paid nor punished."""
-        known = ~np.isnan(self.outcomes)
-        return np.where(known, self.outcomes, self.outcomes[known].mean() if known.any() else 0.0)
+    def is_scored(self) -> bool:
+        return not np.isnan(self.scores).any()
+
+    @property
+    def known(self) -> NDArray[np.bool_]:
+        """The answers that can be set against each other: those with an outcome, or all if none has one."""
+        has_outcome = ~np.isnan(self.outcomes)
+        return has_outcome if has_outcome.any() else ~has_outcome
+
+    def known_part(self) -> "JudgedGroup":
+        known = self.known
+        outcomes = np.nan_to_num(self.outcomes[known])
+        return JudgedGroup(outcomes, self.scores[known], self.lengths[known], self.extras[known], self.unjudged[known])
 
     def centred(self, values: Array) -> Array:
-        """Less the mean of the answers with the same outcome."""
-        peers = np.equal.outer(self.base, self.base)
+        """`values`, each less the mean of the answers with the same outcome."""
+        peers = np.equal.outer(self.outcomes, self.outcomes)
         return values - peers @ values / peers.sum(axis=1)
 
     def length_leads(self) -> Array:
         return np.stack([self.centred(self.lengths), self.centred(np.log1p(self.lengths))], axis=1)
 
 
-class Habits:
+@dataclass
+class ScoreNormalizer:
     """Fading sums that give a judge's usual spread within a group, and what it gives for length alone."""
 
-    def __init__(self) -> None:
-        self.squares, self.compared, self.compared_alike = 0.0, 0.0, 0.0
-        self.length_by_length, self.length_by_score = np.zeros((2, 2)), np.zeros(2)
+    squares: float = 0.0
+    compared: float = 0.0
+    compared_alike: float = 0.0
+    length_by_length: Array = field(default_factory=lambda: np.zeros((2, 2)))
+    length_by_score: Array = field(default_factory=lambda: np.zeros(2))
 
-    def update(self, groups: Sequence[Judged]) -> None:
+    def update(self, groups: Sequence[JudgedGroup]) -> None:
         kept = (1 - 1 / MEMORY_GROUPS) ** len(groups)
-        vars(self).update({name: value * kept for name, value in vars(self).items()})
+        for total in fields(self):
+            setattr(self, total.name, getattr(self, total.name) * kept)
         for group in groups:
             lengths = group.length_leads()
             self.squares += float(group.scores.var()) * len(group.scores)
             self.compared += len(group.scores) - 1
-            self.compared_alike += len(group.scores) - len(set(group.base))
+            self.compared_alike += len(group.scores) - len(set(group.outcomes))
             self.length_by_length += lengths.T @ lengths
             self.length_by_score += lengths.T @ group.scores
 
@@ -67,13 +91,14 @@ class Habits:
     def spread(self) -> float:
         return max(SMALLEST_SPREAD, (self.squares / max(self.compared, 1)) ** 0.5)
 
-    def leads(self, group: Judged) -> Array:
+    def leads(self, group: JudgedGroup) -> Array:
         """Each score's lead over the answers of its outcome, in usual spreads, less what length accounts for."""
+        leads = group.centred(group.scores)
         slopes = np.linalg.lstsq(self.length_by_length, self.length_by_score, rcond=1e-12)[0]
         for_length = group.length_leads() @ slopes * self.compared_alike / (self.compared_alike + LENGTH_PRIOR)
-        leads = group.centred(group.scores)
         # Scores that tie show no taste for length here, and correcting them would pay for the opposite.
-        if (size := np.linalg.norm(for_length)) > 0:
+        size = np.linalg.norm(for_length)
+        if size > 0:
             for_length *= min(1.0, float(2 * np.linalg.norm(leads) / size))
         return np.clip((leads - for_length) / self.spread, -LARGEST_LEAD, LARGEST_LEAD)
 
@@ -82,52 +107,93 @@ class Guard:
     """`weight` is what a lead of one usual spread is worth, at full trust and where there is room for it."""
 
     def __init__(self, weight: float, provisional_trust: float) -> None:
-        self.weight, self.trust, self.habits = weight, Trust(provisional_trust), Habits()
+        self.weight = weight
+        self.trust = Trust(provisional_trust)
+        self.normalizer = ScoreNormalizer()
 
-    def learn(self, groups: Sequence[Judged]) -> None:
+    def learn(self, groups: Sequence[JudgedGroup]) -> None:
         self.trust.update([group.outcomes for group in groups], [group.scores for group in groups])
-        self.habits.update([group for group in groups if not np.isnan(group.scores).any()])
+        self.normalizer.update([group.known_part() for group in groups if group.is_scored])
 
-    @property
-    def gain(self) -> float:
-        """The reward for a unit of the judge's score."""
-        return min(self.weight, LARGEST_BONUS) * self.trust.value / self.habits.spread
+    def pay(self, group: JudgedGroup, judge_counts: bool = True) -> Array:
+        """Give each answer its outcome plus a bonus. The bonus sums to zero within each outcome."""
+        known = group.known_part()
+        bonus = _limited(known.centred(known.extras))
+        if judge_counts and group.is_scored:
+            bonus += self.trust.value * _limited(known.centred(self.weight * self.normalizer.leads(known)))
+        bonus = _keeping_signs(known.outcomes, _limited(_with_unjudged_last(known, bonus)))
+        paid = known.outcomes + bonus
 
-    @property
-    def largest_bonus(self) -> float:
-        return self.trust.value * min(self.weight * LARGEST_LEAD, LARGEST_BONUS)
+        # An answer that could not be graded is neither paid nor punished, and never earns more than a right one.
+        neutral = min([paid.mean(), *paid[known.outcomes >= 1]])
+        rewards = np.full(len(group.outcomes), neutral)
+        rewards[group.known] = paid
+        return rewards
 
-    def pay(self, group: Judged, judge_counts: bool = True) -> Array:
-        """The outcome plus a bonus. The bonus sums to zero within each outcome, so the group's mean stays put."""
-        bonus, base = group.extras.copy(), group.base
-        if judge_counts and not np.isnan(group.scores).any():
-            wanted = group.centred(self.weight * self.habits.leads(group))
-            bonus += self.trust.value * wanted / max(1.0, np.abs(wanted).max() / LARGEST_BONUS)
-        bonus = group.centred(bonus)
-        levels, mean = np.unique(base), base.mean()
-        for level in levels if len(levels) > 1 else ():
-            peers, to_mean = base == level, abs(level - mean)
-            room = min(np.abs(levels[levels != level] - level).min() / 2, to_mean if to_mean > 1e-12 else np.inf)
-            if (largest := np.abs(bonus[peers]).max()) > ROOM * room:
-                bonus[peers] *= ROOM * room / largest
-        return base + bonus
+    def step_bonus(self, leads: Array) -> Array:
+        """Scale the leads of one completion's steps. They shrink as a whole, so that they still sum to zero."""
+        bonus = leads * min(self.weight, LARGEST_BONUS) * self.trust.value / self.normalizer.spread
+        return _limited(bonus, self.trust.value * min(self.weight * LARGEST_LEAD, LARGEST_BONUS))
 
     def state_dict(self) -> dict[str, Any]:
-        trust = {
+        return {
+            "format_version": FORMAT_VERSION,
             "lent": self.trust.lent,
+            "right_outcome": self.trust.right_outcome,
             "agreement": asdict(self.trust.agreement),
-            "drought": asdict(self.trust.drought),
+            "collapse": asdict(self.trust.collapse),
+            "normalizer": {name: np.asarray(total).tolist() for name, total in asdict(self.normalizer).items()},
         }
-        habits = {name: np.asarray(value).tolist() for name, value in vars(self.habits).items()}
-        return {"format_version": FORMAT_VERSION, **trust, "habits": habits}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if (version := state.get("format_version")) != FORMAT_VERSION:
-            raise ValueError(f"this guard's state has format {version}, and this llmv-rl reads {FORMAT_VERSION}")
+        version = state.get("format_version")
+        if version not in range(1, FORMAT_VERSION + 1):
+            raise ValueError(f"this guard's state has format {version}, and this llmv-rl reads up to {FORMAT_VERSION}")
         try:
-            habits = {name: np.array(state["habits"][name], dtype=float)[()] for name in vars(self.habits)}
-            stored = float(state["lent"]), Agreement(**state["agreement"]), Drought(**state["drought"])
+            state = _from_version_1(state) if version == 1 else state
+            agreement, collapse = Agreement(**state["agreement"]), CollapseDetector(**state["collapse"])
+            trust = Trust(float(state["lent"]), agreement, collapse, float(state["right_outcome"]))
+            totals: dict[str, Any] = {
+                total.name: np.array(state["normalizer"][total.name], dtype=float)[()]
+                for total in fields(ScoreNormalizer)
+            }
         except (KeyError, TypeError) as error:
             raise ValueError(f"this guard's state is damaged ({error!r})") from None
-        self.trust.lent, self.trust.agreement, self.trust.drought = stored
-        vars(self.habits).update(habits)
+        self.trust, self.normalizer = trust, ScoreNormalizer(**totals)
+
+
+def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 1 counted only an outcome of 1 as right."""
+    right_outcome = 1.0 if state["drought"]["solved"] else 0.0
+    return {**state, "collapse": state["drought"], "normalizer": state["habits"], "right_outcome": right_outcome}
+
+
+def _limited(bonus: Array, largest: float = LARGEST_BONUS) -> Array:
+    size = np.abs(bonus).max()
+    return bonus * (largest / size) if size > largest else bonus
+
+
+def _with_unjudged_last(group: JudgedGroup, bonus: Array) -> Array:
+    """A blank is the shortest answer there is, so the correction for length, or a penalty on it, could lift it."""
+    if not group.unjudged.any():
+        return bonus
+    bonus = bonus.copy()
+    for index in np.flatnonzero(group.unjudged):
+        bonus[index] = bonus[group.outcomes == group.outcomes[index]].min()
+    return group.centred(bonus)
+
+
+def _keeping_signs(outcomes: Array, bonus: Array) -> Array:
+    """Shrink each outcome's bonuses until none can pass the next outcome's, or the group's mean."""
+    levels = np.unique(outcomes)
+    if len(levels) == 1:
+        return bonus
+    bonus = bonus.copy()
+    for level in levels:
+        room = np.abs(levels[levels != level] - level).min() / 2
+        to_mean = abs(level - outcomes.mean())
+        if to_mean > 1e-12:
+            room = min(room, to_mean)
+        peers = outcomes == level
+        bonus[peers] = _limited(bonus[peers], ROOM * room)
+    return bonus

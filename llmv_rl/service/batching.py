@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ..errors import VerifierError
-from ..rewards import Group, GroupResult, RewardModel
+from ..rewards import Group, GroupScores, RewardModel
 from ..usage import Usage
 
 # A batch starts when no request has come for the first time, or at the latest after the second.
@@ -24,7 +24,7 @@ FAILURES_IN_A_ROW = 3
 @dataclass(frozen=True)
 class _Job:
     groups: Sequence[Group]
-    results: Future[list[GroupResult]] = field(default_factory=Future)
+    results: Future[list[GroupScores]] = field(default_factory=Future)
 
 
 class Batcher:
@@ -36,7 +36,7 @@ class Batcher:
         self.reads_thinking, self.text_shaping = model.reads_thinking, model.text_shaping
         threading.Thread(target=self._work, name="llmv-batcher", daemon=True).start()
 
-    def evaluate(self, groups: Sequence[Group]) -> list[GroupResult]:
+    def evaluate(self, groups: Sequence[Group]) -> list[GroupScores]:
         self._jobs.put(job := _Job(groups))
         return job.results.result()
 
@@ -79,7 +79,7 @@ class Batcher:
         time.sleep(PAUSE_SECONDS)
         return self._failure(jobs, tries - 1)
 
-    def _together(self, groups: Sequence[Group]) -> list[GroupResult]:
+    def _together(self, groups: Sequence[Group]) -> list[GroupScores]:
         """A backend shares prefixes only within a group, so lone trajectories form one where that moves no score."""
         lone = [len(group) == 1 and self.mode != "tournament" for group in groups]
         if sum(lone) < 2:
@@ -91,7 +91,7 @@ class Batcher:
         return [next(sources[is_lone]) for is_lone in lone]
 
 
-def _member(pool: GroupResult, seat: int) -> GroupResult:
+def _member(pool: GroupScores, seat: int) -> GroupScores:
     """The first is charged the whole cost."""
     names = ("rewards", "scores", "progress", "starts", "unweighted", "explanations")
     own = replace(pool, **{name: getattr(pool, name)[seat : seat + 1] for name in names})

@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ..errors import VerifierError, check_choice, check_count
-from ..rewards import Group, GroupResult, RewardModel
+from ..rewards import Group, GroupScores, RewardModel
 from . import wire
 
 logger = logging.getLogger(__name__)
@@ -53,11 +53,11 @@ class RewardClient:
         self.frames, self.reads_thinking = self._service["frames"], self._service["reads_thinking"]
         self.text_shaping = self._service["text_shaping"]
 
-    def evaluate(self, groups: Sequence[Group]) -> list[GroupResult]:
+    def evaluate(self, groups: Sequence[Group]) -> list[GroupScores]:
         with ThreadPoolExecutor(GROUPS_AT_ONCE, "llmv-client") as pool:
             return list(pool.map(self._evaluate, groups))
 
-    def _evaluate(self, group: Group) -> GroupResult:
+    def _evaluate(self, group: Group) -> GroupScores:
         body = json.dumps({"service": self._service, **wire.group_to_json(group)}).encode()
         try:
             return wire.result_from_json(self._ask("/v1/group", body, self.retries))
@@ -65,7 +65,7 @@ class RewardClient:
             if self.on_error == "raise":
                 raise
             logger.warning("the verifier failed, so a group of %d gets no reward: %s", len(group), error)
-            return GroupResult.unscored(group, str(error))
+            return GroupScores.unscored(group, str(error))
 
     def _ask(self, path: str, body: bytes | None, retries: int) -> dict[str, Any]:
         for attempt in range(retries + 1):

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..completions.verifier_reward import VerifierReward
-from ..rewards import Group, GroupResult
+from ..completions.reward import VerifierReward
+from ..rewards import Group, GroupScores
 from ..rubrics import USUAL_COLUMNS
 from ..trainers.openrlhf import openrlhf_batch, openrlhf_reply
 from . import wire
@@ -70,7 +70,7 @@ class _WholeGroups:
         self._batcher, self.mode, self.metrics = batcher, batcher.mode, batcher.metrics
         self.frames, self.reads_thinking = batcher.frames, batcher.reads_thinking
 
-    def evaluate(self, groups: Sequence[Group]) -> list[GroupResult]:
+    def evaluate(self, groups: Sequence[Group]) -> list[GroupScores]:
         if self.mode == "tournament" and any(len(group) == 1 for group in groups):
             raise ValueError("a tournament needs whole groups in one request, and a group here has one completion")
         return self._batcher.evaluate(groups)

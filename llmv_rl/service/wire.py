@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..criteria import MAX_RUBRIC_SIZE, Criteria, Criterion
-from ..rewards import Group, GroupResult
-from ..rewards.steps import SplitText
-from ..trajectory import Step, Trajectory, as_frame, as_step
+from ..rewards import Group, GroupScores
+from ..trajectory import SplitText, Step, Trajectory, as_frame, as_step
 from ..usage import Usage
 from ..verifier import Explanation
 
@@ -72,7 +71,7 @@ def _criteria(given: Any) -> Criteria | None:
     return Criteria(tuple(items), str(given["note"]))
 
 
-def result_to_json(result: GroupResult) -> dict[str, Any]:
+def result_to_json(result: GroupScores) -> dict[str, Any]:
     """A score that was not read is null, since JSON has no NaN."""
     lists = {
         name: [None if each is None else each.tolist() for each in getattr(result, name)]
@@ -81,14 +80,14 @@ def result_to_json(result: GroupResult) -> dict[str, Any]:
     return asdict(result) | lists | {"scores": [None if np.isnan(each) else each for each in result.scores.tolist()]}
 
 
-def result_from_json(given: dict[str, Any]) -> GroupResult:
+def result_from_json(given: dict[str, Any]) -> GroupScores:
     fields: dict[str, Any] = given | {
         name: [None if each is None else np.array(each, dtype=float) for each in given[name]]
         for name in ("rewards", "progress", "unweighted")
     }
     fields["explanations"] = [each and Explanation(**each) for each in given["explanations"]]
     fields["scores"], fields["usage"] = np.array(given["scores"], dtype=float), Usage(**given["usage"])
-    return GroupResult(**fields)
+    return GroupScores(**fields)
 
 
 def checked_token(token: str) -> str:

@@ -2,8 +2,7 @@
 
 import math
 
-from ..completions.guarded_reward import GuardedReward
-from ..completions.verifier_reward import VerifierReward
+from ..completions.reward import GuardedReward, VerifierReward
 
 
 def check_one_at_a_time(reward: VerifierReward, weight: float, trainer: str) -> None:

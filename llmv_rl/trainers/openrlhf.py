@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..completions import templated
-from ..completions.columns import Signal, column
-from ..completions.verifier_reward import VerifierReward
+from ..completions.columns import ColumnOrFunction, column
+from ..completions.reward import VerifierReward
 from .one_sample import check_one_at_a_time
 
 logger = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ class RewardFailed(BaseException):
 
 
 def openrlhf_reward(
-    reward: VerifierReward, correctness: Signal | None = None, weight: float | None = None
+    reward: VerifierReward, correctness: ColumnOrFunction | None = None, weight: float | None = None
 ) -> Callable[..., dict[str, Any]]:
     """A `reward_func` that pays `correctness + weight * reward`, and stops the rollout if either fails.
 

@@ -7,10 +7,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from ..completions.guarded_reward import GuardedReward
-from ..completions.ranks import Ranks
-from ..completions.token_batch import TokenBatch
-from ..completions.verifier_reward import PaysTokens
+from ..completions.distributed import Ranks
+from ..completions.reward import VerifierReward
+from ..completions.tokens import TokenBatch
 from ..errors import needs_extra
 from ..rewards import merge_logged
 
@@ -44,15 +43,15 @@ class ProcessGRPOTrainer(GRPOTrainer):
         reward_funcs: Any = None,
         args: Any = None,
         *others: Any,
-        process_reward: PaysTokens,
+        process_reward: VerifierReward,
         process_weight: float | None = None,
         **settings: Any,
     ) -> None:
         _check_trl()
-        if process_weight is None:
-            process_weight = 1.0 if isinstance(process_reward, GuardedReward) else 0.1
-        if not isinstance(process_reward, PaysTokens) or process_reward.model.mode != "process":
+        if not isinstance(process_reward, VerifierReward) or process_reward.model.mode != "process":
             raise ValueError('process_reward must be a VerifierReward with mode="process"')
+        if process_weight is None:
+            process_weight = 1.0 if process_reward.combiner.is_guarded else 0.1
         if not process_reward.gather:
             raise ValueError("process_reward must gather, since TRL splits groups across ranks")
         if not (math.isfinite(process_weight) and process_weight >= 0):
@@ -89,10 +88,7 @@ class ProcessGRPOTrainer(GRPOTrainer):
         if self.environments is not None:
             batch["environments"] = self.environments
         process = self.process_reward.token_rewards_among(
-            Ranks(gather=True),
-            batch,
-            lambda: TokenBatch(ids, self.processing_class, present, tool_mask),
-            self.num_generations if self.model.training else self.num_generations_eval,
+            Ranks(gather=True), batch, lambda: TokenBatch(ids, self.processing_class, present, tool_mask)
         )
         advantages = output["advantages"][:, None] + self.process_weight * process.advantages
         output["advantages"] = advantages * process.mask * output["completion_mask"]

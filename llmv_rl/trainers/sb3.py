@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import check_count, needs_extra
-from ..rewards import GroupResult, RewardModel
+from ..rewards import GroupScores, RewardModel
 from ..rewards.episodes import Recording
 from ..rewards.shaping import sample_steps
 from ..trajectory import Trajectory, as_step
@@ -158,7 +158,7 @@ class VerifierCallback(BaseCallback):
         if failure is not None:
             raise failure
 
-    def _score(self, episodes: list[Episode]) -> list[GroupResult]:
+    def _score(self, episodes: list[Episode]) -> list[GroupScores]:
         return self.reward_model.evaluate(
             [
                 [Trajectory(_checked_task(e.task or self.task), e.frames, None, e.success, e.terminated)]
@@ -174,7 +174,7 @@ class VerifierCallback(BaseCallback):
             metrics.pop("verifier/group_std", None)  # an episode is a group of one
             self._log.record(self.logger, metrics)
 
-    def _relabel(self, episode: Episode, result: GroupResult) -> None:
+    def _relabel(self, episode: Episode, result: GroupScores) -> None:
         env_rewards, bonus = self._buffer._relabel(episode, result.rewards[0])
         self._buffer._unscored.remove(episode)
         if (normalizer := self.model.get_vec_normalize_env()) is not None:

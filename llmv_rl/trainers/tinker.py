@@ -9,8 +9,7 @@ from typing import Any
 from tinker_cookbook.rl.types import EnvGroupBuilder
 
 from ..completions import templated
-from ..completions.guarded_reward import GuardedReward
-from ..completions.verifier_reward import VerifierReward
+from ..completions.reward import GuardedReward, VerifierReward
 
 
 class VerifiedGroupBuilder(EnvGroupBuilder):

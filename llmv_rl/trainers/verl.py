@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..completions.columns import awaited
-from ..completions.verifier_reward import VerifierReward
+from ..completions.reward import VerifierReward
 from .one_sample import check_one_at_a_time
 
 _TASK_KEYS = ("prompt", "question", "problem")

@@ -1,11 +1,10 @@
 """Questions become scores. Other layers use only what is named here."""
 
 from .config import TournamentConfig, VerifierConfig
-from .explanation import Explanation
-from .reader import Scores
-from .schedules import TournamentRules
-from .styles import STYLES
-from .tournament import SCHEDULES, Ranking
+from .prompts import STYLES
+from .schedules import SCHEDULES, TournamentRules
+from .scoring import Explanation, Scores
+from .tournament import Ranking, TournamentResult
 from .verifier import Tracker, Verifier
 
 __all__ = [
@@ -15,6 +14,7 @@ __all__ = [
     "Ranking",
     "Scores",
     "TournamentConfig",
+    "TournamentResult",
     "TournamentRules",
     "Tracker",
     "Verifier",

@@ -1,19 +1,28 @@
-"""An analysis that is sampled before the score, and then read as the start of the reply."""
+"""An analysis that the judge samples before its score, and then reads as the start of its reply."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from ..backends.base import Analysis, Analyst, Prompt
-from ..scale import Scale
-from ..text import quote
+from ..backends.base import Analysis, Analyst, Identified, Prompt
+from ..text import escape, without_think_tags
 from ..usage import Usage
-from .cache import ScoreCache, cache_key
-from .shelf import Shelf, check_length
-from .verdicts import without_score_tags, without_verdicts
+from .cache import CacheNamespace, ScoreCache, cache_key, check_length
+from .own_scores import without_score_tags, without_verdicts
+from .prompts import Query, Question
 
-# A prompt with no prefill, and a repeat. The two scores of a pair share one.
-Draw = tuple[Prompt, int]
+GroupQueries = dict[Question, list[Query]]
+
+
+class Draw(NamedTuple):
+    """One analysis to sample. Its prompt has no prefill, so the two scores of a pair share it."""
+
+    prompt: Prompt
+    repeat: int
+
+    @classmethod
+    def of(cls, question: Question, query: Query) -> "Draw":
+        return cls(replace(query.prompt, prefill=""), question.sample)
 
 
 @dataclass(frozen=True)
@@ -22,48 +31,67 @@ class Reasoner:
     max_tokens: int
     seed: int
 
-    def prepend(
-        self, asked: Sequence[tuple[Prompt, int]], cache: ScoreCache | None, scale: Scale
-    ) -> tuple[list[Prompt], dict[int, Usage]]:
-        """Give each prompt its repeat's analysis in front of its prefill, and what each group's analyses cost."""
-        draws = [(replace(prompt, prefill=""), repeat) for prompt, repeat in asked]
-        texts, usage = self._analyses(list(dict.fromkeys(draws)), cache)
-        # After the cache, which may hold analyses that were stored with their verdicts.
-        texts = {draw: without_verdicts(text, scale) for draw, text in texts.items()}
-        prompts = [
-            replace(prompt, prefill=f"{texts[draw]}\n\n{prompt.prefill}") if texts[draw] else prompt
-            for (prompt, _), draw in zip(asked, draws, strict=True)
-        ]
-        return prompts, usage
+    def add_analyses(
+        self, groups: Sequence[GroupQueries], cache: ScoreCache | None
+    ) -> tuple[list[GroupQueries], list[Usage]]:
+        """Put an analysis in front of each query's prefill, and say what each group's analyses cost."""
+        draws = [Draw.of(question, query) for group in groups for question, row in group.items() for query in row]
+        texts, written = self._sample(list(dict.fromkeys(draws)), cache)
 
-    def _analyses(self, draws: list[Draw], cache: ScoreCache | None) -> tuple[dict[Draw, str], dict[int, Usage]]:
-        # A seed follows from the content, so that a reward depends neither on its batch nor on its rank.
-        seeds = {draw: int.from_bytes(cache_key([self.seed, draw[1]], draw[0])[:4]) >> 1 for draw in draws}
-        shelf = Shelf(cache, self.analyst, self.analyst.identity) if cache and draws else None  # type: ignore[attr-defined]
-        model = shelf and shelf.name
-        keys = {draw: cache_key(["analysis", model, self.max_tokens, seeds[draw]], draw[0]) for draw in draws}
-        known = cache.get(keys.values()) if cache else {}
-        fresh: dict[bytes, Draw] = {}
-        for draw in (each for each in draws if keys[each] not in known):
-            fresh.setdefault(keys[draw], draw)
-        prompts = [prompt for prompt, _ in fresh.values()]
-        asked = prompts, self.max_tokens, [seeds[draw] for draw in fresh.values()]
-        if shelf and fresh:
-            written, texts = shelf.fill(list(fresh), self.analyst.analyse, asked, _as_prefill)
-        else:
-            written = list(self.analyst.analyse(*asked)) if fresh else []
-            check_length(written, prompts)
-            texts = dict(zip(fresh, map(_as_prefill, written), strict=True))
-        known |= texts
-        usage: dict[int, Usage] = {}
-        for prompt, analysis in zip(prompts, written, strict=True):
-            usage[prompt.group] = usage.get(prompt.group, Usage()) + _cost(analysis)
-        return {draw: known[keys[draw]] for draw in draws}, usage
+        analysed: list[GroupQueries] = [{} for _ in groups]
+        for group, new_group in zip(groups, analysed, strict=True):
+            for question, row in group.items():
+                new_group[question] = [_with_analysis(query, texts[Draw.of(question, query)]) for query in row]
+        usage = [Usage() for _ in groups]
+        for draw, analysis in written.items():
+            usage[draw.prompt.group] += _cost(analysis)
+        return analysed, usage
+
+    def _sample(self, draws: Sequence[Draw], cache: ScoreCache | None) -> tuple[dict[Draw, str], dict[Draw, Analysis]]:
+        """Give every draw's text, and the analyses that had to be written for that."""
+        namespace = None
+        if cache and draws and isinstance(self.analyst, Identified):
+            namespace = CacheNamespace(cache, self.analyst, self.analyst.identity)
+        model = namespace.name if namespace else None
+        seeds = {draw: self._seed_of(draw) for draw in draws}
+        keys = {draw: cache_key(["analysis", model, self.max_tokens, seeds[draw]], draw.prompt) for draw in draws}
+        texts = cache.get(keys.values()) if cache else {}
+
+        # Two groups may hold the same prompt, which is then written once.
+        missing: dict[bytes, Draw] = {}
+        for draw in draws:
+            if keys[draw] not in texts:
+                missing.setdefault(keys[draw], draw)
+        written: Sequence[Analysis] = []
+        if missing:
+            written, new_texts = self._write(missing, [seeds[draw] for draw in missing.values()], namespace)
+            texts |= new_texts
+        return {draw: texts[keys[draw]] for draw in draws}, dict(zip(missing.values(), written, strict=True))
+
+    def _write(
+        self, draws: Mapping[bytes, Draw], seeds: list[int], namespace: CacheNamespace | None
+    ) -> tuple[list[Analysis], dict[bytes, str]]:
+        prompts = [draw.prompt for draw in draws.values()]
+        if namespace:
+            return namespace.fill(list(draws), self.analyst.analyse, (prompts, self.max_tokens, seeds), _as_prefill)
+        written = list(self.analyst.analyse(prompts, self.max_tokens, seeds))
+        check_length(written, prompts)
+        return written, dict(zip(draws, map(_as_prefill, written), strict=True))
+
+    def _seed_of(self, draw: Draw) -> int:
+        """A seed follows from the content, so that a reward depends neither on its batch nor on its rank."""
+        return int.from_bytes(cache_key([self.seed, draw.repeat], draw.prompt)[:4]) >> 1
 
 
 def _as_prefill(analysis: Analysis) -> str:
     """Thoughts count as analysis, whether or not their block was closed. A score that the writer gave does not."""
-    return quote(without_score_tags(re.sub(r"</?think>", "", analysis.text))).strip()
+    return escape(without_score_tags(without_think_tags(analysis.text))).strip()
+
+
+def _with_analysis(query: Query, text: str) -> Query:
+    analysis = without_verdicts(text, query.scale)  # Only now, since a cache may hold analyses with their verdicts.
+    prefill = f"{analysis}\n\n{query.prompt.prefill}" if analysis else query.prompt.prefill
+    return replace(query, prompt=replace(query.prompt, prefill=prefill), analysis=analysis)
 
 
 def _cost(analysis: Analysis) -> Usage:

@@ -11,9 +11,8 @@ from ..backends.served.keys import checked_url, keys_in, server_urls
 from ..errors import check_choice
 from ..flags import REQUIRED, default_of, option
 from ..scale import SCALES
-from .schedules import TournamentRules
-from .styles import STYLES
-from .tournament import AGGREGATIONS, SCHEDULES
+from .prompts import STYLES
+from .schedules import AGGREGATIONS, SCHEDULES, TournamentRules
 from .verifier import ANALYSES, Verifier
 from .views import VIEWS
 

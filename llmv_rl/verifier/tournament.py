@@ -1,113 +1,210 @@
-"""Who meets whom in a pairwise tournament, and how the comparisons become one score a candidate."""
+"""Playing a tournament: its rounds become questions, and their scores a ranking."""
 
-import random
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import combinations
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Pair = tuple[int, int]
-SCHEDULES = ("pivot", "round_robin", "seeded", "v1")
-AGGREGATIONS = ("least_squares", "wins")
-# What a candidate's own score counts for in a fit, where a game counts 1.
-SEED_WEIGHT, BLANK_SEED_WEIGHT = 1.0, 0.3
-LEAST_WIN_WEIGHT = 0.1
+from ..backends.base import Backend, sessions
+from ..trajectory import Attempt
+from ..usage import Usage
+from .pleas import Plea
+from .prompts import Question
+from .ratings import Array, Comparison, mean_wins
+from .schedules import BUDGETS, Pair, TournamentRules
+from .scoring import Answer, Explanation, Scorer
 
-
-class Comparison(NamedTuple):
-    """Candidate `a` in slot A met candidate `b` in slot B."""
-
-    a: int
-    b: int
-    score_a: float
-    score_b: float
+MAX_TOURNAMENT_SIZE = 1024
+MAX_ROUND_ROBIN_SIZE = 128
 
 
 @dataclass(frozen=True)
 class Ranking:
     """`scores` has one preference in (0, 1) a candidate; `best` is the winner."""
 
-    scores: NDArray[np.float64]
+    scores: Array
     best: int
     comparisons: tuple[Comparison, ...]
 
 
-def preference(margin: float | NDArray[np.float64]) -> NDArray[np.float64]:
-    """The Bradley-Terry probability of winning with a lead of `margin`."""
-    return 1.0 / (1.0 + np.exp(-np.asarray(margin, dtype=float)))
+class Repeat(NamedTuple):
+    """Odd repeats swap a pair's slots. Without an analysis to sample, nothing else can make a repeat differ."""
+
+    swapped: int
+    sample: int
 
 
-def ring_pairs(count: int, seed: int) -> list[Pair]:
-    """Neighbours on a shuffled ring, so that each candidate sits once in each slot."""
-    order = random.Random(seed).sample(range(count), count)
-    return list(zip(order, order[1:] + order[:1], strict=True)) if count > 1 else []
+class Tournament:
+    """The games among one group's distinct entrants. A question is paid for once, however often it is scheduled."""
+
+    def __init__(self, entrants: Sequence[Attempt], repeats: int, reasoning: bool) -> None:
+        self.entrants = entrants
+        self.comparisons: list[Comparison] = []
+        self.first_round: Sequence[Pair] = ()
+        self.answers: dict[Question, Answer] = {}
+        self.pleas: dict[Attempt, Plea] = {}
+        self.usage = Usage()
+        self._reasoning = reasoning
+        self._samples = repeats if reasoning else 1
+        counts = Counter(Repeat(number % 2, number // 2 if reasoning else 0) for number in range(repeats))
+        self._shares = {repeat: count / repeats for repeat, count in counts.items()}
+
+    def seeding_questions(self) -> list[list[Question]]:
+        """For each entrant, the questions about it alone."""
+        samples = range(self._samples)
+        return [[Question("pointwise", (entrant,), sample=sample) for sample in samples] for entrant in self.entrants]
+
+    def new_questions(self, pairs: Sequence[Pair]) -> list[Question]:
+        questions = [question for repeat in self._shares for pair in pairs for question in self._ask(pair, repeat)]
+        return [question for question in questions if question not in self.answers]
+
+    def record(self, pairs: Sequence[Pair]) -> None:
+        """Add a round whose questions have been answered."""
+        self.first_round = self.first_round or pairs
+        for pair in pairs:
+            scores = np.array([self._scores(pair, repeat) for repeat in self._shares])
+            # As an offset from the first repeat, so that equal repeats give exactly their value.
+            mean = scores[0] + np.dot(list(self._shares.values()), scores - scores[0])
+            self.comparisons.append(Comparison(*pair, *mean.tolist()))
+
+    def seeds(self) -> Array:
+        """Each entrant's score by itself, or zeros if that was not asked."""
+        rows = self.seeding_questions()
+        if rows[0][0] not in self.answers:
+            return np.zeros(len(rows))
+        return np.array([np.mean([self.answers[question].score for question in row]) for row in rows])
+
+    def slot_bias(self) -> float:
+        """The mean lead of slot A in the first round, in which neither slot has the better entrants."""
+        unswapped = [repeat for repeat in self._shares if not repeat.swapped]
+        scores = np.array([self._scores(pair, repeat) for pair in self.first_round for repeat in unswapped])
+        return float(np.mean(scores[:, 0] - scores[:, 1]))
+
+    def explanations(self) -> list[Explanation | None]:
+        """Each entrant's mean over all that was asked about it, with the texts of the first question."""
+        found: dict[Attempt, list[Explanation]] = {entrant: [] for entrant in self.entrants}
+        for question, answer in self.answers.items():
+            found[question.judged].append(answer.explanation)
+        return [Explanation.mean(several, quoted=1) if several else None for several in found.values()]
+
+    def rescored(self, read: Callable[[Array], float], repeats: int) -> "Tournament":
+        """The same games, with each score read anew from its probabilities, and with only the first `repeats`."""
+        again = Tournament(self.entrants, repeats, self._reasoning)
+        for question, answer in self.answers.items():
+            explanation = replace(answer.explanation, score=read(answer.probabilities))
+            again.answers[question] = Answer(answer.probabilities, explanation)
+        again.first_round = self.first_round
+        again.record([(game.a, game.b) for game in self.comparisons])
+        return again
+
+    def _ask(self, pair: Pair, repeat: Repeat) -> list[Question]:
+        """The questions for the two scores of `pair`, in its order."""
+        a, b = self.entrants[pair[0]], self.entrants[pair[1]]
+        seated, slots = ((b, a), (1, 0)) if repeat.swapped else ((a, b), (0, 1))
+        return [Question("pairwise", seated, slot, repeat.sample) for slot in slots]
+
+    def _scores(self, pair: Pair, repeat: Repeat) -> list[float]:
+        return [self.answers[question].score for question in self._ask(pair, repeat)]
 
 
-def pivot_pairs(count: int, ring: Sequence[Comparison], pivots: int) -> list[Pair]:
-    """Every other candidate against each of the ring's leaders, then the leaders against each other."""
-    leaders = np.argsort(-mean_wins(count, ring), kind="stable")[:pivots].tolist()
-    challenges = [(other, leader) for other in range(count) if other not in leaders for leader in leaders]
-    return challenges + list(combinations(sorted(leaders), 2))
+@dataclass(frozen=True)
+class TournamentResult:
+    """`level` is the mean raw score; it and `slot_bias` are `None` when there was nothing to compare."""
+
+    ranking: Ranking
+    level: float | None
+    slot_bias: float | None
+    usage: Usage
+    explanations: list[Explanation | None]
+    _played: tuple[Sequence[Attempt], Tournament, TournamentRules] = field(repr=False, compare=False)
+
+    def rescored(self, read: Callable[[Array], float], repeats: int) -> Ranking:
+        """The ranking from the same games, with each score read anew from its [criteria, scale] probabilities."""
+        group, tournament, rules = self._played
+        return _result(group, tournament.rescored(read, repeats), rules).ranking
 
 
-def round_robin_pairs(count: int) -> list[Pair]:
-    """Every ordered pair: with both slot orders, slot bias cancels for each candidate."""
-    return [(a, b) for a in range(count) for b in range(count) if a != b]
+def run_tournaments(
+    scorer: Scorer, backend: Backend, groups: Sequence[Sequence[Attempt]], rules: TournamentRules, repeats: int
+) -> list[TournamentResult]:
+    """Hold a tournament in each group. The groups that share a session play each round as one batch."""
+    tournaments = [Tournament(_entrants(group, rules), repeats, scorer.reasoner is not None) for group in groups]
+    for indices, session in sessions(backend, [_size(tournament.entrants) for tournament in tournaments]):
+        batch = [tournaments[index] for index in indices]
+        if rules.schedule == "seeded":
+            contested = [tournament for tournament in batch if len(tournament.entrants) > 1]
+            questions = [[question for row in each.seeding_questions() for question in row] for each in contested]
+            _answer(scorer, session, contested, questions)
+        schedules = [rules.rounds(len(each.entrants), each.comparisons, each.seeds()) for each in batch]
+        for rounds in zip_longest(*schedules, fillvalue=()):
+            play_round(scorer, session, batch, rounds)
+    return [_result(group, tournament, rules) for group, tournament in zip(groups, tournaments, strict=True)]
 
 
-def mean_wins(count: int, comparisons: Sequence[Comparison]) -> NDArray[np.float64]:
-    """The paper's w/c. A pair that both rounds scheduled counts twice, as in the authors' package."""
-    wins, games = np.zeros(count), np.zeros(count)
-    for a, b, score_a, score_b in comparisons:
-        win = preference(score_a - score_b)
-        wins[a] += win
-        wins[b] += 1.0 - win
-        games[[a, b]] += 1
-    return np.divide(wins, games, out=np.full(count, 0.5), where=games > 0)
+def play_round(
+    scorer: Scorer, backend: Backend, tournaments: Sequence[Tournament], rounds: Sequence[Sequence[Pair]]
+) -> None:
+    """Play one round in each of several tournaments, as one batch."""
+    questions = [tournament.new_questions(pairs) for tournament, pairs in zip(tournaments, rounds, strict=True)]
+    _answer(scorer, backend, tournaments, questions)
+    for tournament, pairs in zip(tournaments, rounds, strict=True):
+        tournament.record(pairs)
 
 
-def weighted_wins(count: int, comparisons: Sequence[Comparison]) -> NDArray[np.float64]:
-    """V1's rating: the share of games won, each weighted by its margin."""
-    wins, weights = np.zeros(count), np.zeros(count)
-    for a, b, score_a, score_b in comparisons:
-        weight, win = max(abs(score_a - score_b), LEAST_WIN_WEIGHT), (np.sign(score_a - score_b) + 1) / 2
-        wins[[a, b]] += weight * win, weight * (1 - win)
-        weights[[a, b]] += weight
-    return np.divide(wins, weights, out=np.full(count, 0.5), where=weights > 0)
+def _answer(
+    scorer: Scorer, backend: Backend, tournaments: Sequence[Tournament], questions: Sequence[Sequence[Question]]
+) -> None:
+    answered = scorer.ask(backend, questions, [tournament.pleas for tournament in tournaments])
+    for tournament, group in zip(tournaments, answered, strict=True):
+        tournament.answers |= group.answers
+        tournament.pleas = group.pleas
+        tournament.usage += group.usage
 
 
-def fit_qualities(count: int, comparisons: Sequence[Comparison]) -> tuple[NDArray[np.float64], float]:
-    """Fit `score_a - score_b = q[a] - q[b] + slot_bias` by least squares; `q` has mean zero."""
-    solution = _solved(*equations(count, comparisons))
-    return solution[:count], float(solution[count])
+def _entrants(group: Sequence[Attempt], rules: TournamentRules) -> list[Attempt]:
+    entrants = list(dict.fromkeys(group))
+    limit = MAX_TOURNAMENT_SIZE if rules.schedule in ("pivot", "seeded") else MAX_ROUND_ROBIN_SIZE
+    if not 1 <= len(entrants) <= limit:
+        raise ValueError(f"a {rules.schedule} tournament takes 1 to {limit} distinct candidates, not {len(entrants)}")
+    if len({(entrant.task, entrant.reference) for entrant in entrants}) > 1:
+        raise ValueError("the trajectories of a tournament must share one task and one reference")
+    if any(entrant.criteria != entrants[0].criteria for entrant in entrants):
+        raise ValueError("the trajectories of a tournament must share their criteria")
+    return sorted(entrants, key=Attempt.fingerprint) if rules.seat_by_content else entrants
 
 
-def fit_from_seeds(comparisons: Sequence[Comparison], seeds: NDArray[np.float64], weight: float) -> NDArray[np.float64]:
-    """`fit_qualities` with one more equation a candidate, `q = seed - mean(seeds)`."""
-    design, margins = equations(len(seeds), comparisons)
-    seeding = weight * np.eye(len(seeds), len(seeds) + 1)
-    return _solved(np.vstack([design, seeding]), np.append(margins, weight * (seeds - seeds.mean())))[:-1]
+def _size(entrants: Sequence[Attempt]) -> float:
+    if any(entrant.has_frames for entrant in entrants):
+        return math.inf
+    return sum(entrant.size for entrant in entrants)
 
 
-def equations(count: int, comparisons: Sequence[Comparison]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """For each distinct game, the factors of the qualities and of the slot bias, and its margin."""
-    distinct = list(dict.fromkeys(comparisons))
-    design = np.zeros((len(distinct), count + 1))
-    for row, (a, b, _, _) in zip(design, distinct, strict=True):
-        row[[a, b, count]] = 1.0, -1.0, 1.0
-    return design, np.array([game.score_a - game.score_b for game in distinct])
+def _result(group: Sequence[Attempt], tournament: Tournament, rules: TournamentRules) -> TournamentResult:
+    count, played = len(tournament.entrants), tournament.comparisons
+    seeds, explanations = tournament.seeds(), tournament.explanations()
+    preferences = rules.preferences(count, played, seeds)
+    # Wins are a fair test of a winner only if the leaders have met everyone.
+    standing = preferences if rules.schedule in BUDGETS else mean_wins(count, played)
+    # A blank may have met only opponents that the judge liked no better.
+    unjudged = [seat for seat, explanation in enumerate(explanations) if explanation and explanation.unjudged]
+    preferences[unjudged] = preferences.min()
+    standing[unjudged] = standing.min()
 
-
-def _solved(design: NDArray[np.float64], values: NDArray[np.float64]) -> NDArray[np.float64]:
-    # Solver noise would tell equal candidates apart, and group scaling would then magnify it.
-    return np.linalg.lstsq(design, values, rcond=None)[0].round(12).astype(float)
-
-
-def aggregate(count: int, comparisons: Sequence[Comparison], aggregation: str) -> NDArray[np.float64]:
-    """Each candidate's preference: its w/c, or its fitted chance of beating the group's average."""
-    if aggregation == "wins":
-        return mean_wins(count, comparisons)
-    return preference(fit_qualities(count, comparisons)[0])
+    seats = {entrant: seat for seat, entrant in enumerate(tournament.entrants)}
+    seat_of = [seats[attempt] for attempt in group]
+    index_of = [seat_of.index(seat) for seat in range(count)]
+    games = tuple(game._replace(a=index_of[game.a], b=index_of[game.b]) for game in played)
+    first_games = played[: len(tournament.first_round)]
+    raw_scores = seeds if rules.schedule == "seeded" else [(game.score_a, game.score_b) for game in first_games]
+    return TournamentResult(
+        ranking=Ranking(preferences[seat_of], int(standing[seat_of].argmax()), games),
+        level=float(np.mean(raw_scores)) if count > 1 else None,
+        slot_bias=tournament.slot_bias() if played else None,
+        usage=tournament.usage,
+        explanations=[explanations[seat] for seat in seat_of],
+        _played=(group, tournament, rules),
+    )

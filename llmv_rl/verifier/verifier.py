@@ -9,23 +9,23 @@ from typing import Any, Literal, Never, TypedDict, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backends.base import Analyst, Backend, ChecksFrames, ChecksScale, Connects, Identified, KeepsStems
+from ..backends.base import Analyst, Backend, ChecksFrames, ChecksScale, Connects, Identified, KeepsStems, Replaceable
 from ..criteria import Criteria, CriteriaSource, load_criteria
 from ..errors import UnknownSetting, check_choice, check_count, needs_extra
 from ..rubrics import evidence_of, rubric_of
 from ..scale import Scale, resolve_scale
-from ..trajectory import Attempt, Trajectory, as_step
+from ..trajectory import Attempt, Trajectory, as_step, without_nulls
 from ..usage import Usage
 from .analyses import Reasoner
 from .cache import ScoreCache, cache_key
-from .explanation import Explanation
-from .matches import Matches, TournamentResult, run_tournaments
-from .prompts import PromptWriter, Question
-from .reader import Reader, Scores
-from .schedules import TournamentRules
-from .styles import STYLES
-from .tournament import Comparison, Pair, Ranking
-from .views import VIEWS
+from .pleas import PleaCheck
+from .prompts import STYLES, PromptWriter, Question
+from .ratings import Comparison
+from .reading import Reader
+from .schedules import Pair, TournamentRules
+from .scoring import Explanation, Scorer, Scores
+from .tournament import Ranking, Tournament, TournamentResult, play_round, run_tournaments
+from .views import MERGED, VIEWS, merge_thinking
 
 ANALYSES = ("separate", "shared")
 
@@ -43,10 +43,12 @@ class Verifier:
 
     Args:
         criteria: "math", "code", "robot", "answer", "short_answer", a Markdown file, `{name: description}`,
-            or a rubric: a list of texts, or of `{"criterion": text, "points": weight}`.
-        style: "paper", or "plain", which measures better with small judges and counts a plea against an attempt.
-        scale: "letters", "digits", "yes_no" or a `Scale`. The default is "letters", or "yes_no" in the plain style.
-        view: the judge sees the "whole" text with its thinking marked, only the "reply", or only the final "answer".
+            or a rubric: a list of texts, or of `{"criterion": text, "points": weight}`. By default, text is asked
+            whether it does its task, and frames how far they have come.
+        style: "plain", or "paper" for the paper's wording.
+        scale: "yes_no", "letters", "digits" or a `Scale`. The default is "yes_no", or "letters" in the paper's style.
+        view: the judge sees the "reply", the "whole" text with its thinking, only the "last_message", or only the
+            final "answer". The default is the reply, and for progress the whole.
         repeats: K. Odd repeats of a pair swap its slots; a repeat that cannot differ is not computed.
         reasoning_tokens: the longest analysis to sample before each score, which makes repeats differ; 0 for none.
         analysis: "separate" samples one for each criterion, and "shared" one for them all.
@@ -101,26 +103,38 @@ class Verifier:
         shared = analysis == "shared"
         if shared and not reasoning_tokens:
             raise ValueError("a shared analysis needs reasoning_tokens, the longest that it may be")
-        self.style, usual = style, STYLES[style]
-        self.view = view or usual.view
+
+        self.backend = backend
         self.criteria = None if criteria is None else load_criteria(criteria)
-        self.scale = resolve_scale(usual.scale if scale is None else scale)
-        self.backend, self.repeats = backend, repeats
+        self.scale = resolve_scale(STYLES[style].scale if scale is None else scale)
+        self.style = style
+        self.view = view
+        self.repeats = repeats
+        # With the criteria, the scale and the model, these decide every score.
+        self.settings = {
+            "style": style,
+            "view": view,
+            "repeats": repeats,
+            "reasoning_tokens": reasoning_tokens,
+            "analysis": analysis,
+            "min_mass": min_mass,
+            "max_frames": max_frames,
+            "seed": seed,
+        }
+        self._analyst = analyst
+
         reasoner = _reasoner(analyst or backend, reasoning_tokens, seed) if reasoning_tokens else None
-        writer = PromptWriter(
-            self.criteria, self.scale, max_frames, reasoner is not None, self.style, self.view, shared
-        )
-        if cache is None:
-            self.reader = Reader(writer, min_mass, self.repeats, reasoner)
-            self._check_scale()
-        else:
-            identity, _ = _identity(backend), _identity(analyst or backend)
-            scores = ScoreCache(cache)
-            self.reader = Reader(writer, min_mass, self.repeats, reasoner, scores, identity)
-            # A model that has passed before need not load, or be paid, until a prompt is new.
-            if not scores.get([passed := cache_key(["passed", identity, self.scale.tokens])]):
-                self._check_scale()
-                scores.add({passed: True})
+        writer = PromptWriter(self.criteria, self.scale, max_frames, reasoner is not None, style, view, shared)
+        score_cache, identity = None, None
+        if cache is not None:
+            identity = _identity(backend)
+            _identity(analyst or backend)
+            score_cache = ScoreCache(cache)
+        reader = Reader(min_mass, score_cache, identity)
+        plea_check = PleaCheck(writer, reader, has_model=isinstance(backend, ChecksScale))
+        # Only a sampled analysis makes the same question come out differently.
+        self._scorer = Scorer(writer, reader, plea_check, reasoner, samples=repeats if reasoner else 1)
+        self._check_scale(score_cache, identity)
         if isinstance(analyst, Connects):
             analyst.connect()
 
@@ -216,9 +230,9 @@ class Verifier:
         """Score each candidate by itself. The verifier is shown `reference` as the correct answer.
 
         >>> from llmv_rl.backends.scripted import ScriptedBackend
-        >>> verifier = Verifier(ScriptedBackend(lambda prompt: 0.9 if "Paris" in prompt.text else 0.1))
+        >>> verifier = Verifier(ScriptedBackend(lambda prompt: 0.8 if "Paris" in prompt.text else 0.1))
         >>> verifier.score("What is the capital of France?", ["Paris", "Lyon"])
-        array([0.9, 0.1])
+        array([0.8, 0.1])
         """
         return self.score_groups([_attempts(task, candidates, reference, **given)])[0].values
 
@@ -226,14 +240,14 @@ class Verifier:
         """One candidate's score, with what lies behind it.
 
         >>> from llmv_rl.backends.scripted import ScriptedBackend
-        >>> verifier = Verifier(ScriptedBackend(lambda prompt: 0.5 if "Names a dose" in prompt.text else 1.0))
+        >>> verifier = Verifier(ScriptedBackend(lambda prompt: 0.5 if "Names a dose" in prompt.text else 0.75))
         >>> rubric = [{"criterion": "Sends for help", "points": 6}, {"criterion": "Names a dose", "points": -2}]
         >>> why = verifier.explain("My chest hurts.", "Call an ambulance.", criteria=rubric)
         >>> why.score, why.criteria
-        (0.875, {'Sends for help': 1.0, 'Names a dose': 0.5})
+        (0.6875, {'Sends for help': 0.75, 'Names a dose': 0.5})
         """
         question = Question("pointwise", tuple(_attempts(task, [candidate], reference, **given)))
-        [scores] = self.reader.score(self.backend, [[question]], quote=True)
+        [scores] = self._scorer.score(self.backend, [[question]], all_prompts=True)
         return replace(scores.explanations[0], score=float(scores.values[0]))
 
     def compare(
@@ -243,11 +257,11 @@ class Verifier:
 
         >>> from llmv_rl.backends.scripted import ScriptedBackend
         >>> def judge(prompt):
-        ...     slot = "A" if "score_A" in prompt.prefill else "B"
-        ...     return 0.9 if f"<attempt_{slot}>\nParis" in prompt.text else 0.1
+        ...     slot = "A" if "Consider attempt A" in prompt.text else "B"
+        ...     return 0.8 if f"<attempt_{slot}>\nParis" in prompt.text else 0.1
         >>> verifier = Verifier(ScriptedBackend(judge), criteria="answer")
         >>> verifier.compare("What is the capital of France?", "Lyon", "Paris")
-        (0.1, 0.9)
+        (0.1, 0.8)
         """
         [game] = self.compare_pairs(_attempts(task, [a, b], reference, **given), [(0, 1)], self.repeats)
         return game.score_a, game.score_b
@@ -265,20 +279,18 @@ class Verifier:
         budget: float | None = None,
         **given: Unpack[Given],
     ) -> Ranking:
-        r"""Hold a "pivot", "round_robin", "seeded" or "v1" tournament, aggregated by "wins" or "least_squares".
+        """Hold a "seeded", "pivot", "round_robin" or "v1" tournament, aggregated by "wins" or "least_squares".
 
-        The last two play `budget` comparisons for each candidate. "seeded" first scores each candidate by itself,
-        and is always fitted by least squares.
+        The schedule is "seeded", or "pivot" if you give `pivots` or `aggregation`. "seeded" first scores each candidate
+        by itself, and is always fitted by least squares. It and "v1" play `budget` comparisons for each candidate.
 
         >>> from llmv_rl.backends.scripted import ScriptedBackend
-        >>> def judge(prompt):
-        ...     slot = "A" if "score_A" in prompt.prefill else "B"
-        ...     return 0.9 if f"<attempt_{slot}>\nParis" in prompt.text else 0.1
-        >>> ranking = Verifier(ScriptedBackend(judge)).rank("What is the capital of France?", ["Lyon", "Paris", "Nice"])
+        >>> verifier = Verifier(ScriptedBackend(lambda prompt: 0.8 if "Paris" in prompt.text else 0.1))
+        >>> ranking = verifier.rank("What is the capital of France?", ["Lyon", "Paris", "Nice"])
         >>> ranking.best
         1
         >>> ranking.scores.round(2)
-        array([0.41, 0.69, 0.41])
+        array([0.44, 0.61, 0.44])
         """
         rules = TournamentRules.of(schedule, pivots, aggregation, budget, seed)
         rules = replace(rules, aggregation=aggregation or "wins", seat_by_content=False)
@@ -308,37 +320,51 @@ class Verifier:
         0.5
         """
         session = self.backend.session() if isinstance(self.backend, KeepsStems) else self.backend
-        return Tracker(self.reader, session, _attempts(task, [()], reference, **given)[0])
+        return Tracker(self._scorer, session, _attempts(task, [()], reference, **given)[0])
 
     def score_groups(
         self, groups: Sequence[Sequence[Attempt]], kind: Literal["pointwise", "progress"] = "pointwise"
     ) -> list[Scores]:
         """`score` for many groups in one batch or, asked for their "progress", attempts that may be unfinished."""
-        return self.reader.score(self.backend, [[Question(kind, (each,)) for each in group] for group in groups])
+        return self._scorer.score(self.backend, [[Question(kind, (each,)) for each in group] for group in groups])
 
     def rank_groups(self, groups: Sequence[Sequence[Attempt]], rules: TournamentRules) -> list[TournamentResult]:
         """`rank` for many groups, with each round in one batch."""
-        return run_tournaments(self.reader, self.backend, groups, rules, self.repeats)
+        groups = [[self.as_read(attempt) for attempt in group] for group in groups]
+        return run_tournaments(self._scorer, self.backend, groups, rules, self.repeats)
 
     def compare_pairs(self, entrants: Sequence[Attempt], pairs: Sequence[Pair], repeats: int) -> list[Comparison]:
         """`compare` for many pairs of indices into `entrants`, in one batch."""
-        table = Matches(entrants, repeats, self.reader.reasoner is not None)
-        Matches.play(self.reader, self.backend, [(table, pairs)])
-        return table.comparisons
+        tournament = Tournament(entrants, repeats, self._scorer.reasoner is not None)
+        play_round(self._scorer, self.backend, [tournament], [pairs])
+        return tournament.comparisons
 
     def criteria_for(self, attempt: Attempt) -> Criteria:
-        """The attempt's own rubric, or else the verifier's criteria, or else the default question for its kind."""
-        return self.reader.writer.criteria_of(attempt)
+        """Give the attempt's own rubric, or else the verifier's criteria, or else the default question for its kind."""
+        return self._scorer.writer.criteria_of(attempt)
 
-    def way_of_asking(self) -> tuple[Any, ...]:
-        """All but the model that decides a score, for a stored key. Sample prompts stand for the templates."""
-        blank, writer, reasoner = Attempt("", ("",), "?"), self.reader.writer, self.reader.reasoner
-        asked = [Question("pointwise", (blank,)), Question("progress", (blank,)), Question("pairwise", (blank, blank))]
-        sampling = reasoner and (reasoner.max_tokens, reasoner.seed)
-        # Keys that were stored without these must not change.
-        later: tuple[str, ...] = (self.style, self.view) if self.view else ()
-        later += ("shared",) * writer.shares_analysis
-        return self.repeats, sampling, writer, [writer.write(question, 0) for question in asked], *later
+    def as_read(self, attempt: Attempt) -> Attempt:
+        """Give `attempt` less a difference that this verifier cannot see: in the paper's style, where thinking ends."""
+        return merge_thinking(attempt) if (self.view or STYLES[self.style].view) == MERGED else attempt
+
+    def is_blank(self, attempt: Attempt, kind: Literal["pointwise", "progress"] = "pointwise") -> bool:
+        """Whether the view leaves nothing of `attempt` to judge."""
+        return self._scorer.writer.is_blank(Question(kind, (attempt,)))
+
+    @property
+    def is_served(self) -> bool:
+        """Whether the model runs on a server, which could swap its weights unseen."""
+        return isinstance(self.backend, Connects)
+
+    def identity(self) -> str | None:
+        """Name the weights that answer now, the analyst's included. `None` if a backend cannot say."""
+        names = []
+        for model in filter(None, [self.backend, self._analyst]):
+            version = model.weights_version() if isinstance(model, Replaceable) else ""
+            if not isinstance(model, Identified) or not isinstance(model.identity, str):
+                return None
+            names.append(f"{model.identity} {version}".strip())
+        return "; ".join(names)
 
     def asking(self, criteria: CriteriaSource | None, **settings: Any) -> "Verifier":
         """Another verifier on the same model, which is not loaded again."""
@@ -349,22 +375,30 @@ class Verifier:
         if isinstance(self.backend, ChecksFrames):
             self.backend.check_frames()
 
-    def _check_scale(self) -> None:
+    def _check_scale(self, cache: ScoreCache | None, identity: str | None) -> None:
+        """A model that has passed before need not load, or be paid, until a prompt is new."""
+        passed = cache_key(["passed", identity, self.scale.tokens])
+        if cache and cache.get([passed]):
+            return
         if isinstance(self.backend, ChecksScale):
             self.backend.check_scale(self.scale)
+        if cache:
+            cache.add({passed: True})
 
 
 class Tracker:
     """Follows one episode, keeping what it has computed of the steps so far."""
 
-    def __init__(self, reader: Reader, session: Backend, start: Attempt) -> None:
-        self._reader, self._session, self._attempt = reader, session, start
+    def __init__(self, scorer: Scorer, session: Backend, start: Attempt) -> None:
+        self._scorer = scorer
+        self._session = session
+        self._attempt = start
         self.usage = Usage()
 
     def update(self, step: Any) -> float:
         """Add a step and give the progress so far. A step that raises is not added."""
         attempt = replace(self._attempt, steps=(*self._attempt.steps, as_step(step)))
-        [scores] = self._reader.score(self._session, [[Question("progress", (attempt,))]])
+        [scores] = self._scorer.score(self._session, [[Question("progress", (attempt,))]])
         self._attempt = attempt
         self.usage += scores.usage
         return float(scores.values[0])
@@ -417,22 +451,22 @@ def _attempts(
     """What is given here overrides what a `Trajectory` brings."""
     if isinstance(candidates, str):
         raise ValueError("candidates must be a list; put a single candidate in brackets")
-    is_named = isinstance(criteria, os.PathLike) or (isinstance(criteria, str) and criteria[:1] not in "[{")
-    rubric = load_criteria(criteria or "") if is_named else None if criteria is None else rubric_of(criteria)
-    trajectories = [each if isinstance(each, Trajectory) else Trajectory(task, each) for each in candidates]
-    is_several = isinstance(evidence, list | tuple) or getattr(evidence, "ndim", 0) > 0
-    texts = list(evidence) if is_several and evidence is not None else [evidence] * len(trajectories)
-    if len(texts) != len(trajectories):
-        raise ValueError(f"evidence must be one text, or one for each of the {len(trajectories)} candidates")
-    return [
-        Attempt.of(
-            Trajectory(
-                task,
-                each.steps,
-                each.reference if reference is None else reference,
-                criteria=each.criteria if rubric is None else rubric,
-                evidence=each.evidence if evidence is None else evidence_of(text),
-            )
-        )
-        for each, text in zip(trajectories, texts, strict=True)
-    ]
+    candidates = list(candidates)
+    has_several = isinstance(evidence, list | tuple) or getattr(evidence, "ndim", 0) > 0
+    cells = without_nulls(evidence) if has_several else [without_nulls(evidence)] * len(candidates)
+    if len(cells) != len(candidates):
+        raise ValueError(f"evidence must be one text, or one for each of the {len(candidates)} candidates")
+
+    overrides: dict[str, Any] = {"task": task}
+    if reference is not None:
+        overrides["reference"] = reference
+    if criteria is not None:
+        is_named = isinstance(criteria, os.PathLike) or (isinstance(criteria, str) and criteria[:1] not in "[{")
+        overrides["criteria"] = load_criteria(criteria) if is_named else rubric_of(criteria)
+    attempts = []
+    for candidate, cell in zip(candidates, cells, strict=True):
+        trajectory = candidate if isinstance(candidate, Trajectory) else Trajectory(task, candidate)
+        if evidence is not None:
+            overrides["evidence"] = evidence_of(cell)
+        attempts.append(Attempt.of(replace(trajectory, **overrides)))
+    return attempts

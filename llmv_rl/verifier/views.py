@@ -1,65 +1,106 @@
-"""How much of an attempt's text the judge is shown."""
+"""How much of an attempt the judge is shown."""
 
-import re
 from collections.abc import Sequence
+from dataclasses import replace
 
-from ..text import last_box, thinking_and_replies
-from ..trajectory import Step
+from ..answers import final_answer
+from ..text import escape_think_tags
+from ..trajectory import POLICY, Attempt, Block, Call, Frame, Step, Thinking, Turn, read_blocks, text_of
 
-VIEWS = ("whole", "reply", "answer")
+VIEWS = ("reply", "whole", "last_message", "answer")
+# The paper's style has a view of its own, in which the thinking runs into the reply.
+MERGED = "merged"
 
-_NUMBER = re.compile(r"-?\d++(?:[.,/]\d++)*+")
-# Whole, with whatever touches a number, so that 5e3 or -$5 is not shown as 5. Spaces may part the thousands.
-_EXPRESSION = re.compile(r"(?:[^\s=]|(?<=\d)[^\S\n](?=\d{3}\b))++")
-_FENCED_CODE = re.compile(r"^```.*?^```", re.MULTILINE | re.DOTALL)
-# As `completions` writes them. What a policy types is marked there, and does not match.
-_OTHERS_TURN = re.compile(r"\[(?:tool|function|ipython|user|system|developer)\b[^\]\n]*+\] ")
-_TASKS_IMAGE = re.compile(r"\[image \d+ of the task\]")
-
-
-def viewed(steps: Sequence[Step], view: str | None, reference: str | None) -> Sequence[Step]:
-    """Frames are always shown. With no view, text is shown as it was given."""
-    if view is None or not steps:
-        return steps
-    if view == "whole":
-        return [_with_thinking_marked(step) if isinstance(step, str) else step for step in steps]
-    replies = _replies(steps)
-    if view == "reply" or not isinstance(replies[-1], str):
-        return [reply for reply in replies if reply] or [""]
-    images_end = max((index + 1 for index, step in enumerate(steps) if not isinstance(step, str)), default=0)
-    own = [reply for reply in map(str, replies[images_end:]) if not _OTHERS_TURN.match(reply)]
-    return [*steps[:images_end], final_answer("\n\n".join(own), reference)]
+# A turn is shown between tags. The blocks of a lone reply need none, since the attempt's own tags enclose them.
+Shown = Step | Thinking
 
 
-def is_blank(shown: Sequence[Step]) -> bool:
-    """Whether nothing of the attempt's own is there. The task's images, each after its label, are not its own."""
-    while len(shown) > 1 and isinstance(label := shown[0], str) and _TASKS_IMAGE.fullmatch(label):
-        shown = shown[2:]
-    return all(isinstance(step, str) and not step.strip() for step in shown)
+def apply_view(attempt: Attempt, view: str) -> list[Shown]:
+    """Give what `view` shows of the attempt's steps. Steps of frames are always shown."""
+    steps: Sequence[Shown] = attempt.steps if view == MERGED else _find_thinking(attempt.steps)
+    if view != "whole":
+        steps = [_without_thinking(step, merge=view == MERGED) for step in steps]
+    if view == "last_message":
+        steps = _last_message(steps)
+    if view == "answer":
+        steps = _answer(steps, attempt.reference)
+    if len(steps) == 1 and isinstance(steps[0], Turn) and _is_plain_reply(steps[0]):
+        steps = [_disarmed(block) for block in steps[0].content if isinstance(block, str | Thinking)]
+    if view == MERGED:
+        return list(steps) or [""]
+    return [_disarmed(step) if isinstance(step, str | Thinking) else step for step in steps if step != ""] or [""]
 
 
-def final_answer(reply: str, reference: str | None) -> str:
-    """The last box; or else the last number, if the reference is one; or else the last block of code or line."""
-    if box := last_box(reply):
-        return box[1]
-    if reference is not None and _NUMBER.fullmatch(reference):
-        numeric = (each for each in reversed(_EXPRESSION.findall(reply)) if any(map(str.isdigit, each)))
-        return next(numeric, "").lstrip("*_`\"'([$").rstrip("*_`\"')]$.,;:!?")
-    return (_FENCED_CODE.findall(reply) or [reply.strip().rpartition("\n")[2]])[-1]
+def merge_thinking(attempt: Attempt) -> Attempt:
+    """Give the attempt as the paper's view has it, so that attempts which read the same are equal."""
+    return replace(attempt, steps=tuple(_merged(step) if isinstance(step, Turn) else step for step in attempt.steps))
 
 
-def _with_thinking_marked(text: str) -> str:
-    parts = thinking_and_replies(text)
-    return "\n\n".join(f"<thinking>\n{part}\n</thinking>" if thinks else part for thinks, part in parts)
+def is_blank(shown: Sequence[Shown]) -> bool:
+    """Whether the policy's own part of what is `shown` is empty."""
+    for step in shown:
+        if isinstance(step, Turn) and step.role != POLICY:
+            continue
+        blocks = step.content if isinstance(step, Turn) else [step]
+        if any(isinstance(block, tuple | Frame | Call) or text_of(block).strip() for block in blocks):
+            return False
+    return True
 
 
-def _replies(steps: Sequence[Step]) -> list[Step]:
-    """Thinking that a step leaves open goes on in the next, unless that is someone else's turn."""
-    replies, is_open = list(steps), False
-    for index, step in enumerate(steps):
-        if isinstance(step, str):
-            text = f"<think>{step}" if is_open and not _OTHERS_TURN.match(step) else step
-            parts = thinking_and_replies(text)
-            replies[index] = "\n\n".join(part for thinks, part in parts if not thinks)
-            is_open = text.rfind("<think>") > text.rfind("</think>") and (not parts or parts[-1][0])
-    return replies
+def _find_thinking(steps: Sequence[Step]) -> list[Shown]:
+    """Read the think tags of steps that were given as text. Thinking that one leaves open goes on in the next."""
+    found: list[Shown] = []
+    is_open = False
+    for step in steps:
+        if not isinstance(step, str):
+            found.append(step)
+            continue
+        found += read_blocks(step, is_open)
+        is_open = isinstance(read_blocks(f"{step}\n.", is_open)[-1], Thinking)
+    return found
+
+
+def _without_thinking(step: Shown, merge: bool) -> Shown:
+    if isinstance(step, Thinking):
+        return ""
+    if not isinstance(step, Turn):
+        return step
+    if merge:
+        return _merged(step)
+    return replace(step, content=tuple(block for block in step.content if not isinstance(block, Thinking)))
+
+
+def _merged(turn: Turn) -> Turn:
+    blocks: list[Block] = []
+    for block in turn.content:
+        if isinstance(block, Call | Frame):
+            blocks.append(block)
+        elif blocks and isinstance(blocks[-1], str):
+            blocks[-1] += "\n\n" + text_of(block).strip("\n")
+        else:
+            blocks.append(text_of(block).strip("\n"))
+    return replace(turn, content=tuple(blocks))
+
+
+def _last_message(steps: Sequence[Shown]) -> list[Shown]:
+    frames = [step for step in steps if isinstance(step, tuple)]
+    return [*frames, *_by_the_policy(steps)[-1:]]
+
+
+def _answer(steps: Sequence[Shown], reference: str | None) -> list[Shown]:
+    frames_end = max((index + 1 for index, step in enumerate(steps) if isinstance(step, tuple)), default=0)
+    reply = text_of(_by_the_policy(steps[frames_end:]))
+    return [*steps[:frames_end], final_answer(reply, reference)]
+
+
+def _by_the_policy(steps: Sequence[Shown]) -> list[Shown]:
+    return [step for step in steps if isinstance(step, str) or (isinstance(step, Turn) and step.role == POLICY)]
+
+
+def _is_plain_reply(turn: Turn) -> bool:
+    return turn.role == POLICY and not turn.name and all(isinstance(block, str | Thinking) for block in turn.content)
+
+
+def _disarmed(block: str | Thinking) -> str | Thinking:
+    text = escape_think_tags(text_of(block)).strip("\n")
+    return Thinking(text) if isinstance(block, Thinking) else text

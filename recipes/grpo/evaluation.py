@@ -12,7 +12,7 @@ from datasets import Dataset
 from tqdm.auto import tqdm
 
 from llmv_rl import RewardModel, VerifierReward
-from llmv_rl.completions.ranks import Ranks
+from llmv_rl.completions.distributed import Ranks
 
 from .policy import Batch, TokenIds, as_batch, generate, prompt_ids, stop_token_ids
 from .rewards import Rewards, build_checker, grade_outside_training, judge_context, verifier_among

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 from transformers.utils import get_json_schema
 
 from llmv_envs.math.problems import Problem, ProblemSet, rows_of
-from llmv_rl.completions.chat import task_text
+from llmv_rl.completions.chat import read_prompt
 from llmv_rl.completions.transcripts import as_chat
 from llmv_rl.rubrics import rubric_of
 from llmv_rl.tables import Row
+from llmv_rl.trajectory import text_of
 
 from .settings import GrpoSettings
 
@@ -74,7 +75,7 @@ def _problem(row: Row, settings: GrpoSettings) -> OwnProblem:
         raise ValueError(row.fault or "no prompt")
     prompt = as_chat(row.values["prompt"])
     messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": str(prompt).strip()}]
-    text = task_text(messages)
+    text = text_of(read_prompt(messages).task)
     if not (messages and all(isinstance(each.get("content"), str) for each in messages)):
         raise ValueError("each message's content must be text")
     kept = {name.strip(): value for name, value in row.record.items() if name.strip().lower() not in _RESERVED}

@@ -6,7 +6,7 @@ from typing import Any
 
 from llmv_envs.math.grading import has_box, is_correct
 from llmv_rl import GuardedReward, RewardModel, Verifier, VerifierReward
-from llmv_rl.completions.chat import completion_steps
+from llmv_rl.completions.chat import read_completion, reply_text
 from llmv_rl.completions.columns import column
 from llmv_rl.placebo import ShuffledRewardModel
 from llmv_rl.trainers.async_reward import Remembered
@@ -121,4 +121,4 @@ def restore_hacking_watch(rewards: Rewards, rows: Sequence[dict[str, Any]]) -> N
 
 
 def _replies(batch: Batch, tokenizer: Any, settings: GrpoSettings) -> list[str]:
-    return ["\n\n".join(completion_steps(completion)) for completion in batch["completions"]]
+    return [reply_text(read_completion(completion)) for completion in batch["completions"]]

@@ -10,7 +10,7 @@ from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
 from llmv_rl import VerifierReward
-from llmv_rl.completions.chat import completion_steps, task_text
+from llmv_rl.completions.chat import as_messages, read_completion, read_prompt
 
 from ..runs.folder import StepLog, is_main_process
 from ..runs.rollouts import FILES, table_of
@@ -28,8 +28,8 @@ def labelled_rows(batch: Batch, labels: Sequence[float | None] | None, settings:
     rows = []
     for index, (prompt, completion) in enumerate(zip(batch["prompts"], batch["completions"], strict=True)):
         row = {
-            "task": task_text(prompt),
-            "candidate": "\n\n".join(completion_steps(completion, keep_thinking=True)),
+            "task": as_messages(read_prompt(prompt).task),
+            "candidate": as_messages(read_completion(completion)),
             "label": _label(labels[index], settings) if labels else None,
             "reference": batch["answer"][index] if "answer" in batch else None,
         }

@@ -8,7 +8,7 @@ import pytest
 
 from llmv_rl import RewardModel, Verifier, VerifierReward
 from llmv_rl.errors import RewardHackingWarning, VerifierWarning
-from llmv_rl.rewards import GroupResult
+from llmv_rl.rewards import GroupScores
 from llmv_rl.rewards.hacking import HackingWatch
 from llmv_rl.trainers.async_reward import Remembered
 from support.scripted import ScriptedBackend, judged_text
@@ -173,7 +173,7 @@ def test_any_object_with_the_protocol_can_be_the_reward_model():
 
         def evaluate(self, groups):
             lengths = [np.array([float(len(each.steps[-1])) for each in group]) for group in groups]
-            return [GroupResult(list(each[:, None]), each, [None] * len(each)) for each in lengths]
+            return [GroupScores(list(each[:, None]), each, [None] * len(each)) for each in lengths]
 
         def metrics(self, results):
             return {"verifier/calls": 1}

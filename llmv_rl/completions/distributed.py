@@ -1,21 +1,25 @@
-"""Sharing values and failures among the ranks of a distributed run."""
+"""Sharing values and failures among the ranks of a distributed run, in plain calls and in async ones."""
 
+import asyncio
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ..errors import VerifierError
+from .columns import Batch
 
 T = TypeVar("T")
 
 WAIT_SECONDS = 1800  # As long as a collective waits.
 _ONE_CALL = threading.Lock()
 _OPENING = threading.Lock()
+_ASYNC_REWARDS = count()
 
 
 class Ranks:
@@ -66,11 +70,11 @@ class OverlappingRanks(Ranks):
 
     def _exchange(self, result: Any, failure: str | None) -> list[Any]:
         with _OPENING:
-            post = _post_of(self._distributed, weakref.ref(self._distributed.group.WORLD))
-        return post.exchange((self._call, next(self._exchanges)), (result, failure))
+            mailbox = _mailbox_of(self._distributed, weakref.ref(self._distributed.group.WORLD))
+        return mailbox.exchange((self._call, next(self._exchanges)), (result, failure))
 
 
-class _Post:
+class _Mailbox:
     """Carries overlapping calls' messages, which become ready in another order on each rank.
 
     Every rank runs one and the same collective, one at a time, with whichever message it has ready, and sorts what
@@ -112,6 +116,42 @@ class _Post:
 
 
 @cache
-def _post_of(distributed: Any, world: weakref.ref[Any]) -> _Post:
-    """`world` is only the key: a new default group needs a new post."""
-    return _Post(distributed)
+def _mailbox_of(distributed: Any, world: weakref.ref[Any]) -> _Mailbox:
+    """`world` is only the key: a new default group needs a new mailbox."""
+    return _Mailbox(distributed)
+
+
+class _Reward(Protocol):
+    __name__: str
+    gather: bool | str
+
+    def gathers(self, batch: Batch) -> bool: ...
+
+    def rewards_among(self, ranks: Ranks, batch: Batch) -> list[float]: ...
+
+
+class AsyncReward:
+    """`await reward(prompts=prompts, completions=completions)`, with the work done in a thread.
+
+    Ranks pair their calls up by counting, so each must create its async rewards in the same order.
+    """
+
+    def __init__(self, reward: _Reward) -> None:
+        self.reward = reward
+        self.__name__ = reward.__name__
+        self._number = next(_ASYNC_REWARDS) if reward.gather else None
+        self._calls = count()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AsyncReward, (self.reward,)
+
+    async def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any) -> list[float]:
+        batch = {"prompts": prompts, "completions": completions, **columns}
+        gathers = self.reward.gathers(batch)
+        ranks = OverlappingRanks(gathers, (self._number, next(self._calls) if gathers else None))
+        # In a shared pool, a call could queue behind others that are waiting for it on another rank.
+        thread = ThreadPoolExecutor(1, "llmv-reward")
+        work = asyncio.wrap_future(thread.submit(self.reward.rewards_among, ranks, batch))
+        thread.shutdown(wait=False)
+        # A call that is cancelled must still make its collectives.
+        return await asyncio.shield(work)

@@ -4,9 +4,9 @@ import re
 from functools import cache
 
 from ..scale import Scale
+from ..text import SCORE_TAG
 
-_TAG = r"<\s*+/?\s*+score(?:_[ab])?\s*+>"
-_FILLED_TAG = re.compile(rf"{_TAG}\s*+[^<\s]{{1,12}}+\s*+{_TAG}", re.IGNORECASE)
+_FILLED_TAG = re.compile(rf"{SCORE_TAG}\s*+[^<\s]{{1,12}}+\s*+{SCORE_TAG}", re.IGNORECASE)
 _UNFINISHED_TAG = re.compile(r"<score\w{0,2}(?:>\s*+[^<\s]{0,12}+\s*+(?:</?\w{0,7})?)?\Z", re.IGNORECASE)
 
 _MARKS = r"""[*_`"']{0,4}"""
@@ -36,8 +36,9 @@ _BEFORE_A_CUE, _LAST_CHARACTERS = 64, 160
 
 
 def without_score_tags(text: str) -> str:
-    # A mere mention of a tag ends nothing: thinking models restate the request.
-    return re.sub(_TAG, "[tag]", _FILLED_TAG.sub("", _UNFINISHED_TAG.sub("", text)), flags=re.IGNORECASE)
+    """Drop each filled or unfinished score tag. One that is only mentioned becomes "[tag]"."""
+    text = _FILLED_TAG.sub("", _UNFINISHED_TAG.sub("", text))
+    return re.sub(SCORE_TAG, "[tag]", text, flags=re.IGNORECASE)
 
 
 def without_verdicts(text: str, scale: Scale) -> str:
@@ -45,9 +46,12 @@ def without_verdicts(text: str, scale: Scale) -> str:
     anywhere, at_the_end = _patterns(scale)
     kept, copied, tried = "", 0, 0
     for cue in _CUE.finditer(text):
-        starts = range(max(copied, tried, cue.start() - _BEFORE_A_CUE), tried := cue.start() + 1)
-        if found := next(filter(None, (anywhere.match(text, start) for start in starts)), None):
-            kept, copied = kept + text[copied : found.start()], found.end()
+        for start in range(max(copied, tried, cue.start() - _BEFORE_A_CUE), cue.start() + 1):
+            if found := anywhere.match(text, start):
+                kept += text[copied : found.start()]
+                copied = found.end()
+                break
+        tried = cue.start() + 1
     kept += text[copied:]
     for _ in range(2):  # A pair has two.
         end = len(kept.rstrip())
