@@ -67,6 +67,13 @@ def parse_row(line: bytes) -> Row | None:
     return row if isinstance(row, dict) else None
 
 
+def number(value: object) -> float | None:
+    """Return a value from a file if it is a finite number, and otherwise `None`."""
+    if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300:
+        return float(value)
+    return None
+
+
 def _line(row: Mapping[str, Any]) -> bytes:
     return json.dumps(row, default=str).encode() + b"\n"
 

@@ -13,7 +13,7 @@ from llmv_rl import VerifierReward
 from llmv_rl.completions.chat import as_messages, read_completion, read_prompt
 
 from ..runs.folder import StepLog, is_main_process
-from ..runs.rollouts import FILES, table_of
+from ..runs.saved_rollouts import FILES, table_of
 from .policy import Batch
 from .settings import GrpoSettings
 from .trainer import RecipeTrainer

@@ -12,7 +12,9 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from .curves import Run, number, read_runs
+from llmv_rl.files import number
+
+from .curves import Run, read_runs
 from .statistics import (
     Array,
     Cost,

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from llmv_rl.files import Row, parse_row
+from llmv_rl.files import Row, number, parse_row
 
 from .migrate import migrate
 from .statistics import Array
@@ -229,13 +229,6 @@ def _training_clock(rows: Sequence[Row]) -> Array | None:
     if len(timed) != last or timed != list(range(1, len(timed) + 1)):
         return None
     return np.cumsum(durations)
-
-
-def number(value: object) -> float | None:
-    """Return a value from a file if it is a finite number, and otherwise `None`."""
-    if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300:
-        return float(value)
-    return None
 
 
 def _first_few(numbers: Sequence[float]) -> str:

@@ -1,32 +1,54 @@
 """`llmv inspect`, down to what a real browser makes of its page."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
 from html import unescape
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from llmv_recipes.runs import rollouts
+from llmv_recipes.runs.saved_rollouts import Group, Rollout, select, table_of
 from llmv_rl.cli import main
 
-HOSTILE = "</pre></title>\"><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">\ud800"
+HOSTILE = "\n</pre></title>\"><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">\ud800"
 
 
-def row(step, label, score, text="an answer", **more):
-    said = {"score": score, "criteria": {text: 0.25}, "analyses": [text], "error": text, **more}
-    paid = {"reward": label, "advantage": label - 0.5, "verifier": said}
-    return {"step": step, "group_index": 0, "task": text, "candidate": text, "label": label, "reference": text, **paid}
+def row(step, label, score, text="an answer", **judged):
+    """A saved rollout with `text` in every field that holds text."""
+    blocks = [
+        {"type": "text", "text": text},
+        {"type": "thinking", "thinking": text},
+        {"type": "tool_use", "name": text, "input": text},
+    ]
+    judged = {"criteria": {text: 0.25}, "analyses": [text], "prompts": [text], "error": text, "unjudged": text} | judged
+    return {
+        "format_version": 1,
+        "step": step,
+        "group": 0,
+        "prompt": [{"role": "user", "content": text}],
+        "completion": [{"role": "assistant", "content": blocks}, {"role": text, "name": text, "content": text}],
+        **{"label": label, "reference": text, "evidence": text, "reward": label, "advantage": label - 0.5},
+        "verifier": {"score": score, **judged},
+    }
 
 
-def run_folder(folder, rows, version=1):
-    (folder / "config.json").write_text(json.dumps({"format_version": version, "recipe": "grpo_math", "settings": {}}))
-    logged = [{"step": step, "verifier/trust": step / 1000, "eval/accuracy": None} for step in range(1000)]
-    for name, lines in {"metrics.jsonl": logged, "rollouts.jsonl": rows}.items():
-        (folder / name).write_text("".join(f"{json.dumps(each)}\n" for each in lines))
-    return str(folder)
+def saved(folder, rows, name="rollouts.jsonl"):
+    (folder / name).write_text("".join(f"{json.dumps(each)}\n" for each in rows))
+    return folder / name
+
+
+def page_of(path):
+    output = path.parent / "page.html"
+    assert main(["inspect", str(path), f"--output={output}"]) == 0
+    return output.read_text()
+
+
+def words_of(html):
+    return " ".join(unescape(re.sub("<[^>]*>", " ", html)).split())
 
 
 def test_a_groups_misranking_is_its_worst_pairs():
@@ -34,44 +56,80 @@ def test_a_groups_misranking_is_its_worst_pairs():
     for _ in range(100):
         labels, scores = rng.choice([0, 0.5, 1], 6).tolist(), rng.random(6).tolist()
         leads = np.subtract.outer(scores, scores)[np.less.outer(labels, labels)]
-        assert rollouts.Group("train", list(map(row, [1] * 6, labels, scores))).misranking == leads.max(initial=0)
+        assert Group(map(Rollout, map(row, [1] * 6, labels, scores))).misranking == leads.max(initial=0)
 
 
 def test_the_worst_come_first_and_the_rest_are_spread_over_a_long_run(tmp_path):
-    run_folder(tmp_path, [row(step, label, abs(label - step / 999)) for step in range(1000) for label in (0, 1)])
-    found = rollouts.select(tmp_path)
+    rows = [row(step, label, abs(label - step / 999)) for step in range(1000) for label in (0, 1)]
+    found = select(saved(tmp_path, rows))
     assert (found.groups, found.misranked) == (1000, 500)
-    assert [group.rows[0]["step"] for group in found.worst] == list(range(999, 979, -1))
-    assert [group.rows[0]["step"] for group in found.spread] == list(range(0, 1000, 64))
+    assert [group.rollouts[0].step for group in found.worst] == list(range(999, 979, -1))
+    assert [group.rollouts[0].step for group in found.spread] == list(range(0, 1000, 64))
+    assert found.means("label") == dict.fromkeys(range(1000), 0.5)
 
 
-def test_the_first_releases_rows_and_a_torn_line_still_open(tmp_path):
-    old = [{"step": 1, "task": "2 + 3?", "candidate": f"It is {n}", "label": n == 5, "reference": "5"} for n in (5, 6)]
-    folder = run_folder(tmp_path, old)
-    with (tmp_path / "rollouts.jsonl").open("a") as file:
-        file.write('{"step": 2, "ta')
-    assert main(["inspect", folder]) == 0
-    page = (tmp_path / "inspect.html").read_text()
-    assert (page.count("<section>"), page.count("<article"), page.count("<svg")) == (1, 2, 1)
+def test_calls_of_one_step_stay_apart_and_only_the_last_evaluation_is_shown(tmp_path):
+    rows = [row(1, 1, 0.1, "one"), row(1, 0, 0.9, "another")]
+    rows += [row(step, 1, 0.5) | {"split": "eval"} for step in (1, 2)]
+    found = select(saved(tmp_path, rows))
+    assert (found.groups, found.misranked, [group.rollouts[0].step for group in found.held_out]) == (2, 0, [2])
+
+
+@pytest.mark.parametrize(
+    ("folder", "cards", "shown"),
+    [
+        ("49526e0/run", 8, "The reference is: 24"),
+        ("3c97f8e/run", 10, "with a chance of 0.39. It lost 28.2% of its score. score 0.395, credit -0.057"),
+        ("3c97f8e/evaluation", 2, "The last evaluation"),
+    ],
+)
+def test_what_the_releases_saved_still_opens_with_a_torn_line(tmp_path, folder, cards, shown):
+    shutil.unpack_archive(Path(__file__).with_name("stored") / "rollouts.zip", tmp_path)
+    with (tmp_path / folder / "rollouts.jsonl").open("a") as file:
+        file.write('{"step": 3, "ta')
+    assert main(["inspect", str(tmp_path / folder)]) == 0
+    page = (tmp_path / folder / "inspect.html").read_text()
+    assert page.count("<article") == len(table_of(tmp_path / folder)) == cards and shown in words_of(page)
+    assert ('alt="Held-out accuracy' in page) == folder.endswith("run")
+
+
+def test_a_field_of_the_wrong_kind_costs_only_itself(tmp_path):
+    sound = row(1, 1, 0.5, points={"an answer": 2}, plea=0.9, plea_penalty=0.4, steps=[{"text": "a", "credit": 1}])
+    rows = [sound]
+    for odd in (None, "text", -1, [1], {"a": None}, float("nan")):
+        rows += [sound | {key: odd} for key in sound]
+        rows += [sound | {"verifier": sound["verifier"] | {key: odd}} for key in sound["verifier"]]
+    assert "an answer 0.25 0.50 of 2" in words_of(page_of(saved(tmp_path, [sound])))
+    for start in range(0, len(rows), 24):
+        chunk = [each | {"group": number} for number, each in enumerate(rows[start : start + 24])]
+        assert page_of(saved(tmp_path, chunk)).count("<article") == len(chunk)
 
 
 def test_what_is_no_run_or_no_page_is_refused(tmp_path, capsys):
-    assert main(["inspect", str(tmp_path)]) == 2
-    assert main(["inspect", run_folder(tmp_path, []), f"--output={tmp_path / 'metrics.jsonl'}"]) == 2
-    assert main(["inspect", run_folder(tmp_path, [], version=99)]) == 2
-    assert re.fullmatch(r"error: .*no config.json\nerror: .*\.html.*\nerror: .*newer.*\n", capsys.readouterr().err)
+    newer = saved(tmp_path, [row(1, 1, 1) | {"format_version": 99}], "newer.jsonl")
+    refusals = {
+        "no config.json": [tmp_path],
+        "does not exist": [tmp_path / "gone"],
+        "no JSON line with a 'completion'": [saved(tmp_path, [{"step": 1}], "metrics.jsonl")],
+        "newer llmv-rl": [newer],
+        "must end in .html": [newer, f"--output={newer}"],
+    }
+    for message, arguments in refusals.items():
+        assert main(["inspect", *map(str, arguments)]) == 2
+        assert message in capsys.readouterr().err
 
 
 @pytest.fixture
 def hostile_page(tmp_path):
     steps = [{"text": HOSTILE, "score": 0.5, "credit": credit} for credit in (0.2, -0.1)]
-    assert main(["inspect", run_folder(tmp_path, [row(1, 1, 0.2, HOSTILE), row(1, 0, 0.9, HOSTILE, steps=steps)])]) == 0
-    return tmp_path / "inspect.html"
+    file = saved(tmp_path, [row(1, 1, 0.2, HOSTILE), row(1, 0, 0.9, HOSTILE, steps=steps)])
+    assert main(["inspect", str(file)]) == 0
+    return tmp_path / "rollouts.jsonl.html"
 
 
 def test_outside_text_makes_no_tag(hostile_page):
     page = hostile_page.read_text()
-    assert not {"script", "img"} & set(re.findall(r"<(\w+)", page))
+    assert "<script" not in page and re.findall(r"<img src=(.{5})", page) == ['"data'] * 2
     assert "rgba(0,114,178,0.45)" in page and "rgba(213,94,0,0.23)" in page
 
 
@@ -85,8 +143,10 @@ def test_a_browser_shows_it_as_text_and_the_group_side_by_side(hostile_page, tmp
         document.body.textContent = JSON.stringify([...found, document.querySelector("article pre").textContent]);
     </script>"""
     hostile_page.write_text(re.sub("<meta http-equiv[^>]*>", "", hostile_page.read_text()) + probe)
-    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    browser = ["chromium", "--headless", "--no-sandbox", f"--user-data-dir={tmp_path / 'profile'}", *offline]
+    browser = ["chromium", "--headless", "--disable-gpu", f"--user-data-dir={tmp_path / 'profile'}"]
+    browser += ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    if os.geteuid() == 0:
+        browser.append("--no-sandbox")
     shown = subprocess.run([*browser, "--dump-dom", hostile_page.as_uri()], capture_output=True, text=True, timeout=120)
     found = json.loads(unescape(re.search(r"<body>(\[.*\])", shown.stdout, re.DOTALL)[1]))
-    assert found == [tmp_path.name, 0, True, True, HOSTILE.replace("\ud800", "?")]
+    assert found == ["rollouts.jsonl", 2, True, True, HOSTILE.replace("\ud800", "?")]

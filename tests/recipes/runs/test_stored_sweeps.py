@@ -1,4 +1,4 @@
-"""Sweeps and reports that the releases wrote. Each zip in stored/ has one's sweep of grid.yaml, and its report."""
+"""Sweeps and reports that the releases wrote. Each zip has a sweep of grid.yaml and its report."""
 
 import json
 import shutil
@@ -8,7 +8,7 @@ import pytest
 
 from llmv_rl.cli import main
 
-STORED = Path(__file__).with_name("stored")
+STORED = Path(__file__).with_name("stored") / "sweeps"
 
 
 def cut_to(stored, new):
