@@ -42,7 +42,7 @@ class Arm:
 REWARDS = {
     "sparse": Arm(SPARSE),
     "guarded": Arm(),
-    "paper": Arm(["--mode=tournament", "--style=paper", "--aggregation=wins", "--beta=0.1"]),
+    "paper": Arm(["--mode=tournament", "--style=paper", "--schedule=pivot", "--aggregation=wins", "--guard=false"]),
     "process": Arm(["--mode=process", "--learning-rate=0.01"]),
     "placebo": Arm(["--placebo"]),
 }

@@ -1,5 +1,5 @@
 # The paper's LIBERO experiment: the sparse reward against the verifier's, five seeds each.
-# First start the verifier's server, as docs/paper.md shows.
+# First start the verifier's server, as docs/sweeps.md shows.
 name: dsrl_paper
 program: recipes/dsrl_libero.py
 method: grid

@@ -1,5 +1,5 @@
 # The paper's MATH experiment: the sparse reward against the verifier's, three seeds each.
-# First start the verifier's server, as docs/paper.md shows.
+# First start the verifier's server, as docs/sweeps.md shows.
 name: grpo_paper
 program: recipes/grpo_math.py
 method: grid

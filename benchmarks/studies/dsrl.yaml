@@ -1,4 +1,4 @@
-# DSRL in LIBERO with the stand-in policy and a simulated verifier: python benchmarks/study.py dsrl. See docs/studies.md.
+# DSRL in LIBERO with the stand-in policy and a simulated verifier: python benchmarks/study.py dsrl. See docs/evidence.md.
 program: recipes/dsrl_libero.py
 method: grid
 parameters:
@@ -12,6 +12,7 @@ parameters:
   chunk: {value: 5}
   frames: {value: 10}
   shaping: {value: absorbing}
+  guard: {value: false}
   simulated_noise: {value: 0.14}
   simulated_correlation: {value: 0.45}
   simulated_time_bias: {value: 0.2}

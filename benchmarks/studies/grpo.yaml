@@ -1,4 +1,4 @@
-# GRPO with a real small verifier on generated arithmetic: python benchmarks/study.py grpo. See docs/grpo-studies.md.
+# GRPO with a real small verifier on generated arithmetic: python benchmarks/study.py grpo. See docs/evidence.md.
 program: recipes/grpo_math.py
 method: grid
 parameters:
@@ -9,6 +9,8 @@ parameters:
   verifier: {value: HuggingFaceTB/SmolLM2-360M-Instruct}
   style: {value: paper}
   scale: {value: yes_no}
+  view: {value: none}
+  guard: {value: false}
   # In groups this small, about three in four start with no right answer.
   group_size: {value: 4}
   groups_per_step: {value: 2}

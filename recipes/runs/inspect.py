@@ -3,6 +3,7 @@
 import argparse
 import base64
 import io
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -32,6 +33,8 @@ CHARTS = {
 FROM_ROLLOUTS = {"rewards/correct/mean": "label", "verifier/mean": "score"}
 COLOURS = ("#0072b2", "#d55e00")  # Colour-blind readers can tell these apart.
 MOST_POINTS = 300
+# A browser would hide these, or let them reverse the text that follows, so the page would not show what the judge read.
+UNSEEN_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\u202a-\u202e\u2066-\u2069\U000e0000-\U000e007f]")
 
 Curve = Mapping[float, float]
 
@@ -81,7 +84,12 @@ def render_page(path: Path) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    templates.filters["show_controls"] = _show_controls
     return templates.get_template("inspect.html").render(title=path.resolve().name, charts=charts, found=selection)
+
+
+def _show_controls(text: str) -> str:
+    return UNSEEN_CONTROLS.sub(lambda control: f"⟨U+{ord(control[0]):04X}⟩", text)
 
 
 def _logged_curves(file: Path) -> dict[str, Curve]:
@@ -100,8 +108,8 @@ def _averaged_curves(selection: Selection) -> dict[str, Curve]:
 
 def _draw(title: str, lines: Mapping[str, Curve]) -> str:
     """Draw a small chart, and return it as the address of an image that needs no file."""
-    figure = Figure(figsize=(3.7, 2.1))
-    axes = figure.add_axes((0.14, 0.2, 0.82, 0.66))
+    figure = Figure(figsize=(3.7, 2.3))
+    axes = figure.add_axes((0.14, 0.2, 0.82, 0.58))
     for (name, curve), colour in zip(lines.items(), COLOURS, strict=False):
         # A long run's neighbouring steps are averaged.
         stretches = np.array_split(np.array(sorted(curve.items())), min(len(curve), MOST_POINTS))
@@ -112,12 +120,12 @@ def _draw(title: str, lines: Mapping[str, Curve]) -> str:
     low, high = axes.dataLim.intervaly
     axes.update_datalim([(0, min(low, 0)), (0, max(high, 1))])
     axes.autoscale_view()
-    axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+    axes.set_title(title, loc="left", fontsize=10, fontweight="bold", pad=18)
     axes.set_xlabel("step", fontsize=8, labelpad=1)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(fontsize=8, frameon=False)
+    axes.legend(loc="lower left", bbox_to_anchor=(-0.02, 0.96), ncols=2, fontsize=8, frameon=False, handlelength=1)
 
     image = io.BytesIO()
     figure.savefig(image, format="svg", metadata={"Date": None})
