@@ -12,7 +12,7 @@ nav:
       - Tournaments: tournaments.md
       - Rubrics and explanations: rubrics.md
       - Choosing a verifier: audit.md
-      - Served verifiers: servers.md
+      - Served judges: served-judges.md
       - What the judge sees: judge-input.md
       - Your files: data.md
   - Rewards:

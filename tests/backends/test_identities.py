@@ -70,7 +70,7 @@ def test_new_weights_with_the_old_size_and_date_are_not_served_old_scores(tmp_pa
         return Verifier.from_pretrained(tmp_path / "model", "answer", min_mass=0, device="cpu", **settings)
 
     def scores(verifier):
-        return [*verifier.score("task", ["one"]), *verifier.rank("task", ["one", "two"]).comparisons[0][2:]]
+        return [*verifier.score("task", ["one"]), *verifier.rank("task", ["one", "two"], pivots=1).comparisons[0][2:]]
 
     saved_with_fixed_dates(tmp_path / "model")
     first = load(cache=tmp_path / "db")

@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 # The default `batch_tokens`, and the least that it falls to when memory runs out.
 GPU_BATCH_TOKENS = 16_384
-CPU_BATCH_TOKENS = 1024
+CPU_BATCH_TOKENS = 2048
 SMALLEST_BATCH_TOKENS = 64
 # A batch is planned as one prefix tree, and takes as many passes as it needs. These bound its memory on the host,
 # and that of its frames' features.

@@ -11,6 +11,7 @@ from support.tiny_models import SIZES, VISION_MODELS, saved, tiny_text_model, ti
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:only .* is on the scale")]
 
 TASK = "put the ketchup in the tray"
+TWO_CRITERIA = {"Goal": "Is it done?", "Safety": "Is it safe?"}
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
@@ -18,7 +19,7 @@ def frames(count, seed=0, shape=(32, 48, 3)):
     return list(np.random.default_rng(seed).integers(0, 256, (count, *shape), dtype=np.uint8))
 
 
-def pair(model, processor, criteria="robot", **settings):
+def pair(model, processor, criteria=TWO_CRITERIA, **settings):
     independent = Verifier(IndependentBackend(model, processor), criteria, style="paper", min_mass=0)
     return Verifier.from_model(model, processor, criteria, style="paper", min_mass=0, **settings), independent
 
@@ -83,7 +84,7 @@ def test_the_plain_path_takes_frames():
 @pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
 def test_each_frame_is_encoded_once_and_the_tracker_reuses_its_work(name, device):
     model, processor = tiny_vision_model(name)
-    verifier = Verifier.from_model(model.to(device), processor, "robot", style="paper", min_mass=0, repeats=3)
+    verifier = Verifier.from_model(model.to(device), processor, TWO_CRITERIA, style="paper", min_mass=0, repeats=3)
     encoded = []
     model.model.visual.register_forward_pre_hook(
         lambda _, __, kwargs: encoded.append(len(kwargs["grid_thw"])), with_kwargs=True

@@ -150,7 +150,8 @@ def count_passes(verifier):
 def test_groups_fill_passes_together_and_change_each_others_scores_by_rounding_alone(mode, device):
     model, tokenizer = tiny_text_model()
     verifier = Verifier.from_model(model.to(device), tokenizer, min_mass=0, batch_tokens=4096)
-    rewards, groups, passes = RewardModel(verifier, mode), short_groups(16), count_passes(verifier)
+    rules = {"schedule": "pivot"} if mode == "tournament" else {}
+    rewards, groups, passes = RewardModel(verifier, mode, **rules), short_groups(8), count_passes(verifier)
     alone = [rewards.evaluate([group])[0] for group in groups]
     passes_alone, tokens_alone = len(passes), sum(passes)
     passes.clear()
