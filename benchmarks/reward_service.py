@@ -22,7 +22,7 @@ from llmv_rl import RewardModel, Verifier, VerifierReward
 from llmv_rl.backends.base import Prompt, Reading
 from llmv_rl.backends.scripted import ScriptedBackend
 from llmv_rl.scale import Scale
-from llmv_rl.service.app import build_app
+from llmv_rl.service.server import build_app
 
 CLIENTS = 64
 

@@ -2,7 +2,6 @@
 
 import argparse
 import ipaddress
-import os
 import signal
 import socket
 from dataclasses import asdict, dataclass
@@ -11,7 +10,9 @@ from ..criteria import load_criteria
 from ..errors import needs_extra
 from ..flags import add_options, default_of, from_options, option
 from ..rewards import MODES, RewardModel
-from ..service.wire import TOKEN_VARIABLE, checked_token
+from ..service.server import MAX_BODY_BYTES, MAX_QUEUE, Columns, build_app
+from ..service.wire import TOKEN_VARIABLE, read_token
+from ..trainers.common import load_tokenizer
 from ..verifier import TournamentConfig, VerifierConfig
 
 
@@ -22,10 +23,11 @@ class ServiceConfig:
     reference_column: str | None = option(None, "a required column; by default 'reference', if a body has it")
     criteria_column: str | None = option(None, "a required column; by default 'criteria', if a body has it")
     evidence_column: str | None = option(None, "a required column; by default 'evidence', if a body has it")
+    policy_tokenizer: str | None = option(None, "for /openrlhf: takes the policy's chat template off the prompts")
     host: str = option("127.0.0.1", f"any but loopback needs a token in {TOKEN_VARIABLE}")
     port: int = option(8100, "0 takes a free one", minimum=0, maximum=65_535)
-    max_body_bytes: int | None = option(None, "a larger body gets 413; by default 32,000,000", minimum=1)
-    max_queue: int | None = option(None, "one more open request gets 429; by default 1,024", minimum=1)
+    max_body_bytes: int = option(MAX_BODY_BYTES, "a larger body gets 413", minimum=1)
+    max_queue: int = option(MAX_QUEUE, "one more open request gets 429", minimum=1)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -34,9 +36,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..service.app import build_app
-    from ..service.routes import Columns
-
     with needs_extra("service"):
         import uvicorn
     service = from_options(ServiceConfig, vars(args))
@@ -44,12 +43,13 @@ def run(args: argparse.Namespace) -> int:
     tournament = from_options(TournamentConfig, vars(args))
     if verifier.criteria is not None:
         load_criteria(verifier.criteria)  # A wrong name should not wait for a server.
-    token = checked_token(os.environ.get(TOKEN_VARIABLE, "").strip())
+    token = read_token()
     with _bound(service.host, service.port, has_token=bool(token)) as listener:
+        tokenizer = load_tokenizer(service.policy_tokenizer)
         model = RewardModel(verifier.load(), service.mode, frames=service.max_steps, **asdict(tournament))
-        limits = {name: value for name in ("max_body_bytes", "max_queue") if (value := getattr(service, name))}
         columns = Columns(service.reference_column, service.criteria_column, service.evidence_column)
-        server = uvicorn.Server(uvicorn.Config(build_app(model, columns, token, **limits), log_level="warning"))
+        app = build_app(model, columns, token, service.max_body_bytes, service.max_queue, tokenizer)
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
         # uvicorn finishes the open requests and then passes the signal on, to this.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         listener.listen()

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..criteria import Criteria
 from ..errors import needs_extra
+from ..rewards import GroupScores
 from ..rubrics import USUAL_COLUMNS, evidence_of, rubric_of
 from ..tables import parse_cell
 from ..trajectory import Frame, SplitText, Task, Trajectory, Turn, count_characters, is_missing, without_nulls
@@ -18,7 +19,7 @@ from .decoding import Decoded, read_generated
 from .steps import DEFAULT_MAX_STEPS, DEFAULT_SPLIT, Layout, Split, Steps
 from .template import ChatTemplate
 from .tokens import TokenBatch
-from .trl import TrlCall
+from .trl import Policy, TrlCall
 
 # Outcomes that differ by less, as a float32 does from its float64, are the same outcome.
 OUTCOME_TOLERANCE = 1e-6
@@ -35,6 +36,7 @@ class Sample:
         extra_reward: the weighted sum of the guard's other small rewards.
         other_rewards: the run's other rewards, for the metrics.
         rubric: the row's rubric as it was given, to be saved.
+        early_scores: its scores as a group of one, if it was scored before the rest of its group had ended.
     """
 
     trajectory: Trajectory
@@ -45,6 +47,7 @@ class Sample:
     other_rewards: tuple[float, ...] = ()
     group_id: Hashable = None
     rubric: Any = None
+    early_scores: GroupScores | None = None
 
     @property
     def problem(self) -> tuple[Any, ...]:
@@ -132,12 +135,12 @@ class BatchReader:
         return Completion(turns, steps, [len(text) for text in steps.texts])
 
     def _from_tokens(self, batch: Batch, tokens: TokenBatch) -> list[Completion]:
-        trl = TrlCall.of(batch)
-        template = trl.template if trl else tokens.template
+        policy = Policy.of(batch)
+        template = policy.template if policy else tokens.template
         completions = []
         for ids, own, opened in zip(tokens.ids, tokens.own, _opens_thinking(batch, template), strict=True):
             decoded = Decoded(ids, own.tolist(), template, opened)
-            turns = chat.with_cut_off(decoded.turns) if _is_cut_off(ids, template, trl) else decoded.turns
+            turns = chat.with_cut_off(decoded.turns) if _is_cut_off(ids, template, policy) else decoded.turns
             if self.split is None:
                 completions.append(Completion(turns, None, [int(own.sum())]))
                 continue
@@ -185,16 +188,16 @@ class BatchReader:
 def read_turns(batch: Batch, tokenizer: Any = None) -> list[list[Turn]]:
     """Read each completion's turns. The policy's template, TRL's or else `tokenizer`'s, says where its thinking is."""
     completions = column(batch, "completions")
-    trl = TrlCall.of(batch)
-    template = trl.template if trl else ChatTemplate.of(tokenizer)
-    token_ids = batch.get("completion_ids") if trl or tokenizer is not None else None
+    policy = Policy.of(batch)
+    template = policy.template if policy else ChatTemplate.of(tokenizer)
+    token_ids = batch.get("completion_ids") if policy or tokenizer is not None else None
     if token_ids is None or len(token_ids) != len(completions):
         token_ids = [None] * len(completions)
 
     read = []
     for completion, ids, opened in zip(completions, token_ids, _opens_thinking(batch, template), strict=True):
         turns = read_generated(completion, ids, template, opened)
-        read.append(chat.with_cut_off(turns) if ids is not None and _is_cut_off(ids, template, trl) else turns)
+        read.append(chat.with_cut_off(turns) if ids is not None and _is_cut_off(ids, template, policy) else turns)
     return read
 
 
@@ -233,8 +236,8 @@ def _opens_thinking(batch: Batch, template: ChatTemplate) -> list[bool]:
     return opened
 
 
-def _is_cut_off(ids: Sequence[int], template: ChatTemplate, trl: TrlCall | None) -> bool:
-    if trl is None or not trl.max_length or len(ids) < trl.max_length:
+def _is_cut_off(ids: Sequence[int], template: ChatTemplate, policy: Policy | None) -> bool:
+    if policy is None or not policy.max_length or len(ids) < policy.max_length:
         return False
     return ids[-1] != getattr(template.tokenizer, "eos_token_id", None) and not template.is_control(ids[-1])
 

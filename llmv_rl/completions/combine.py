@@ -65,6 +65,9 @@ class Combiner(Protocol):
     @property
     def only_tied_groups(self) -> bool: ...
 
+    @property
+    def reduce(self) -> str: ...
+
     def needs_scores(self, group: SampleGroup) -> bool: ...
 
     def combine(

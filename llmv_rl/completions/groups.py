@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, takewhile
+from itertools import compress, groupby, takewhile
 from typing import TypeVar
 
 from ..rewards import GroupScores, RewardSource
@@ -54,9 +54,16 @@ def _cut(rows: Sequence[int], size: int) -> list[list[int]]:
 def score_groups(
     ranks: Ranks, model: RewardSource, groups: Sequence[SampleGroup], wanted: Sequence[bool]
 ) -> list[GroupScores]:
-    """Score the `wanted` groups. Ranks take them in turn, and each gets all the results."""
+    """Score the `wanted` groups, unless that was done early. Ranks take them in turn, and each gets all the results."""
     trajectories = [[sample.trajectory for sample in group] for group in groups]
-    numbers = [number for number, is_wanted in enumerate(wanted) if is_wanted]
+    scored = {}
+    numbers = []
+    for number in compress(range(len(groups)), wanted):
+        early = [sample.early_scores for sample in groups[number] if sample.early_scores]
+        if len(early) == len(groups[number]):
+            scored[number] = GroupScores.join(early)
+        else:
+            numbers.append(number)
 
     def score_own_share() -> dict[int, GroupScores]:
         own = numbers[ranks.index :: ranks.count]
@@ -65,7 +72,7 @@ def score_groups(
             shown = [_side_by_side(group) for group in shown]
         return {number: replace(scores, source=None) for number, scores in zip(own, model.evaluate(shown), strict=True)}
 
-    scored = {number: scores for share in ranks.gather(score_own_share) for number, scores in share.items()}
+    scored |= {number: scores for share in ranks.gather(score_own_share) for number, scores in share.items()}
     return [scored.get(number) or GroupScores.unscored(group) for number, group in enumerate(trajectories)]
 
 

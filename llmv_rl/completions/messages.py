@@ -122,6 +122,10 @@ class MessageReader:
                 mask += [int(is_another_channel)] * (end - len(mask))
         return mask
 
+    def opens_a_turn(self, text: str) -> bool:
+        """Whether `text` spells the start of a user's or a tool's turn."""
+        return re.search(rf"{self._tool_opening}|{re.escape(self._user_opening) or _NEVER}", text) is not None
+
     def decode(self, ids: Sequence[int]) -> str:
         return self.template.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 

@@ -110,8 +110,7 @@ class VerifierReward:
         rules = {"schedule": schedule, "pivots": pivots, "aggregation": aggregation, "budget": budget}
 
         self.model = _reward_source(verifier, mode, on_error, max_steps, rules)
-        if isinstance(self.model, RewardModel):
-            max_steps = self.model.frames
+        max_steps = max_steps or getattr(self.model, "frames", None)
         self.reader = BatchReader(
             reference_column=reference_column,
             criteria_column=criteria_column,
@@ -142,6 +141,11 @@ class VerifierReward:
         check_scaling(batch, self.combiner.is_guarded)
         rewards, local_rows = self._run(ranks, batch, lambda: self.reader.read(batch))
         return [float(rewards[group].totals[index]) for group, index in local_rows]
+
+    def rewards_of(self, samples: list[Sample], log_metric: Callable[[str, float], None]) -> list[float]:
+        """The rest of a plain call, for an adapter that read its samples, and may have scored them, as each ended."""
+        rewards, rows = self._run(Ranks(gather=False), {"log_metric": log_metric}, lambda: samples)
+        return [float(rewards[group].totals[index]) for group, index in rows]
 
     def _run(
         self, ranks: Ranks, batch: Batch, read: Callable[[], list[Sample]], per_token: bool = False
@@ -382,9 +386,8 @@ def _check_agrees(
     its_on_error = getattr(source, "on_error", "raise")
     if on_error not in (None, its_on_error):
         raise ValueError(f"on_error={on_error!r} conflicts with the {kind}'s {its_on_error!r}")
-    if not isinstance(source, RewardModel):
-        return
-    if max_steps not in (None, source.frames):
-        raise ValueError(f"max_steps={max_steps!r} conflicts with the RewardModel's {source.frames!r}")
-    if source.mode == "process" and not source.pays_differences:
+    its_max_steps = getattr(source, "frames", max_steps)
+    if max_steps not in (None, its_max_steps):
+        raise ValueError(f"max_steps={max_steps!r} conflicts with the {kind}'s {its_max_steps!r}")
+    if isinstance(source, RewardModel) and source.mode == "process" and not source.pays_differences:
         raise ValueError(f"shaping={source.shaping!r} would pay for more steps; leave it at its default")

@@ -1,5 +1,6 @@
 """What a reward can learn of the TRL trainer that calls it, which passes no group ids but one of its own methods."""
 
+import multiprocessing
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,9 @@ from .columns import Batch
 from .template import ChatTemplate
 
 _MAGNIFIED = "which turns the faintest preference of the judge into a full-size advantage"
+# `AsyncGRPOTrainer` passes its rewards nothing of itself. All that gives it away is the name of their process.
+_ASYNC_PROCESS = "grpo-rollout-worker-child"
+POLICY_KEY = "llmv_policy"
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,19 @@ class TrlCall:
         return f"the trainer divides advantages by their standard deviation, {_MAGNIFIED}; write {fix}"
 
 
+@dataclass(frozen=True)
+class Policy:
+    """How the completions of a batch were generated. An adapter may pass one in the batch, as `POLICY_KEY`."""
+
+    template: ChatTemplate
+    max_length: int | None
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Policy | None":
+        trl = TrlCall.of(batch)
+        return cls(trl.template, trl.max_length) if trl else batch.get(POLICY_KEY)
+
+
 def check_scaling(batch: Batch, is_guarded: bool) -> None:
     """Refuse a trainer whose scaling would undo the guard, or the weight of a verifier beside other rewards."""
     trl = TrlCall.of(batch)
@@ -89,6 +106,11 @@ def check_scaling(batch: Batch, is_guarded: bool) -> None:
         fault = trl.scaling_fault()
     elif trl is None and is_guarded and hasattr(batch.get("trainer_state"), "global_step"):
         fault = unreadable_scaling("this trainer")
+    elif multiprocessing.current_process().name == _ASYNC_PROCESS and POLICY_KEY not in batch:
+        fault = (
+            f"TRL's AsyncGRPOTrainer divides advantages by their standard deviation, {_MAGNIFIED}; write `from "
+            "llmv_rl.trainers.async_grpo import AsyncGRPOTrainer`, and give it the reward itself, with no wrapper"
+        )
     if fault:
         raise ValueError(fault)
 

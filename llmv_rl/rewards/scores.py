@@ -47,6 +47,25 @@ class GroupScores:
         zeros = [np.zeros(len(trajectory.steps)) for trajectory in group]
         return cls(np.full(len(group), np.nan), zeros, [None] * len(group), [None] * len(group), error=error)
 
+    @classmethod
+    def join(cls, parts: Sequence["GroupScores"]) -> "GroupScores":
+        """One group's scores, from those of its consecutive parts. If a part failed, the whole has no scores."""
+        step_scores = [steps for part in parts for steps in part.step_scores]
+        usage = sum((part.usage for part in parts), Usage())
+        if error := next((part.error for part in parts if part.error), None):
+            zeros, count = [np.zeros(len(steps)) for steps in step_scores], len(step_scores)
+            return cls(np.full(count, np.nan), zeros, [None] * count, [None] * count, usage=usage, error=error)
+        levels = [part.level for part in parts for _ in part.scores if part.level is not None]
+        return cls(
+            scores=np.concatenate([part.scores for part in parts]),
+            step_scores=step_scores,
+            progress=[curve for part in parts for curve in part.progress],
+            explanations=[explanation for part in parts for explanation in part.explanations],
+            level=float(np.mean(levels)) if levels else None,
+            usage=usage,
+            weight=parts[0].weight,
+        )
+
     @property
     def scored(self) -> bool:
         return not np.isnan(self.scores).all()

@@ -1,1 +1,1 @@
-"""The reward over HTTP. The client needs only the standard library and NumPy."""
+"""The reward over HTTP. The client needs none of the server's packages, and neither torch nor transformers."""

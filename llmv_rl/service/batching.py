@@ -1,99 +1,111 @@
-"""Requests that arrive together are scored together, so that one-sample callers still share prefixes."""
+"""Groups that arrive together go to the judge together, and one group's fault costs the others nothing."""
 
 import queue
 import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-import numpy as np
-
+from ..backends import PromptRefused, Refused
 from ..errors import VerifierError
 from ..rewards import Group, GroupScores, RewardModel
-from ..usage import Usage
 
 # A batch starts when no request has come for the first time, or at the latest after the second.
 QUIET_SECONDS, LONGEST_WAIT_SECONDS = 0.005, 0.1
-TRIES, PAUSE_SECONDS = 4, 0.02
-# Once so many requests have failed by themselves, one after another, the judge is likely down, and each gets one try.
+# A batch cannot be stopped if its callers leave. So after a pause batches start small, and grow while callers wait.
+FIRST_BATCH, GROWTH, LARGEST_BATCH = 32, 4, 2048
+# So many groups in a row that fail by themselves, through no fault of their prompts, show that the judge is failing.
 FAILURES_IN_A_ROW = 3
 
 
 @dataclass(frozen=True)
 class _Job:
-    groups: Sequence[Group]
-    results: Future[list[GroupScores]] = field(default_factory=Future)
+    group: Group
+    caller_left: threading.Event
+    scores: Future[GroupScores] = field(default_factory=Future)
 
 
 class Batcher:
-    """A `RewardSource` for many threads. One request's fault costs the others in its batch nothing."""
+    """Scores the groups of many threads on one of its own. It never retries: a backend has already done that."""
 
     def __init__(self, model: RewardModel) -> None:
-        self._model, self._jobs = model, queue.SimpleQueue[_Job | None]()
-        self.mode, self.frames, self.metrics = model.mode, model.frames, model.metrics
-        self.reads_thinking, self.text_shaping = model.reads_thinking, model.text_shaping
+        self._model = model
+        self._requests = queue.SimpleQueue[list[_Job] | None]()
+        self._failures_in_a_row = 0
+        # Why the judge is failing, if it is.
+        self.fault: str | None = None
         threading.Thread(target=self._work, name="llmv-batcher", daemon=True).start()
 
-    def evaluate(self, groups: Sequence[Group]) -> list[GroupScores]:
-        self._jobs.put(job := _Job(groups))
-        return job.results.result()
+    def submit(self, groups: Sequence[Group], caller_left: threading.Event) -> list[Future[GroupScores]]:
+        """Queue one request's groups. Once `caller_left` is set, those that have not been started are cancelled."""
+        jobs = [_Job(group, caller_left) for group in groups]
+        self._requests.put(jobs)
+        return [job.scores for job in jobs]
 
     def close(self) -> None:
         """Call it when no request is open."""
-        self._jobs.put(None)
+        self._requests.put(None)
 
     def _work(self) -> None:
-        while (first := self._jobs.get()) is not None:
-            jobs, latest = [first], time.monotonic() + LONGEST_WAIT_SECONDS
-            with suppress(queue.Empty):
-                while job := self._jobs.get(timeout=QUIET_SECONDS * (time.monotonic() < latest)):
-                    jobs.append(job)
-            if len(jobs) == 1 or self._failure(jobs, tries=2):
-                self._one_by_one(jobs)
+        size = FIRST_BATCH
+        while (first := self._requests.get()) is not None:
+            self._score(self._fill_batch(first, size))
+            size = FIRST_BATCH if self._requests.empty() else min(GROWTH * size, LARGEST_BATCH)
 
-    def _one_by_one(self, jobs: Sequence[_Job]) -> None:
-        in_a_row = 0
-        for job in jobs:
-            failure = self._failure([job], TRIES if in_a_row < FAILURES_IN_A_ROW else 1)
-            if isinstance(failure, ValueError):
-                job.results.set_exception(failure)
-            elif failure is None:
-                in_a_row = 0
-            else:
-                job.results.set_exception(VerifierError(f"the judge failed with {type(failure).__name__}: {failure}"))
-                in_a_row += 1
+    def _fill_batch(self, first: list[_Job], size: int) -> list[_Job]:
+        jobs = _still_wanted(first)
+        completions = sum(len(job.group) for job in jobs)
+        deadline = time.monotonic() + LONGEST_WAIT_SECONDS
+        while completions < size:
+            try:
+                request = self._requests.get(timeout=QUIET_SECONDS if time.monotonic() < deadline else 0)
+            except queue.Empty:
+                break
+            if request is None:
+                self.close()
+                break
+            wanted = _still_wanted(request)
+            jobs += wanted
+            completions += sum(len(job.group) for job in wanted)
+        return jobs
 
-    def _failure(self, jobs: Sequence[_Job], tries: int) -> Exception | None:
-        """Answer the jobs, or say why that could not be done."""
+    def _score(self, jobs: list[_Job]) -> None:
+        """Answer every job. If the batch fails, halve it until each fault is alone."""
+        if not (jobs := _still_wanted(jobs)):
+            return
         try:
-            results = iter(self._together([group for job in jobs for group in job.groups]))
+            results = self._model.evaluate([job.group for job in jobs])
         except Exception as error:
-            if tries == 1 or isinstance(error, ValueError):
-                return error
+            if len(jobs) == 1 or _refuses_everything(error):
+                self._fail(jobs, error)
+                return
         else:
-            for job in jobs:
-                job.results.set_result([next(results) for _ in job.groups])
-            return None
-        time.sleep(PAUSE_SECONDS)
-        return self._failure(jobs, tries - 1)
+            self._failures_in_a_row, self.fault = 0, None
+            for job, scores in zip(jobs, results, strict=True):
+                job.scores.set_result(scores)
+            return
+        self._score(jobs[: len(jobs) // 2])
+        self._score(jobs[len(jobs) // 2 :])
 
-    def _together(self, groups: Sequence[Group]) -> list[GroupScores]:
-        """A backend shares prefixes only within a group, so lone trajectories form one where that moves no score."""
-        lone = [len(group) == 1 and self.mode != "tournament" for group in groups]
-        if sum(lone) < 2:
-            return self._model.evaluate(groups)
-        pooled = [group[0] for group, is_lone in zip(groups, lone, strict=True) if is_lone]
-        whole = [group for group, is_lone in zip(groups, lone, strict=True) if not is_lone]
-        pool, *rest = self._model.evaluate([pooled, *whole])
-        sources = {True: (_member(pool, seat) for seat in range(len(pooled))), False: iter(rest)}
-        return [next(sources[is_lone]) for is_lone in lone]
+    def _fail(self, jobs: Sequence[_Job], error: Exception) -> None:
+        if not isinstance(error, ValueError | PromptRefused):
+            self._failures_in_a_row += 1
+            if _refuses_everything(error) or self._failures_in_a_row >= FAILURES_IN_A_ROW:
+                self.fault = str(error)
+            error = VerifierError(f"the judge failed with {type(error).__name__}: {error}")
+        for job in jobs:
+            job.scores.set_exception(error)
 
 
-def _member(pool: GroupScores, seat: int) -> GroupScores:
-    """The first is charged the whole cost."""
-    names = ("rewards", "scores", "progress", "starts", "unweighted", "explanations")
-    own = replace(pool, **{name: getattr(pool, name)[seat : seat + 1] for name in names})
-    level = None if np.isnan(own.scores[0]) else float(own.scores[0])
-    return replace(own, level=level, usage=Usage() if seat else pool.usage)
+def _refuses_everything(error: Exception) -> bool:
+    """Whether the judge's server turned down the key, the quota or the model, and not some one prompt."""
+    return isinstance(error, Refused) and not isinstance(error, PromptRefused) and error.status is not None
+
+
+def _still_wanted(jobs: Sequence[_Job]) -> list[_Job]:
+    """Cancel the jobs whose caller has left, and give the others."""
+    for job in jobs:
+        if job.caller_left.is_set():
+            job.scores.cancel()
+    return [job for job in jobs if not job.scores.cancelled()]

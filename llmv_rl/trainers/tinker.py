@@ -1,15 +1,18 @@
 """The reward around any of tinker-cookbook's groups of environments."""
 
 import asyncio
-import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise, takewhile
 from typing import Any
 
 from tinker_cookbook.rl.types import EnvGroupBuilder
 
-from ..completions import templated
+from ..completions.messages import MessageReader, Messages
 from ..completions.reward import GuardedReward, VerifierReward
+from .common import Weighted
+
+# In tokens, enough to hold the policy's header and what was prefilled after it.
+_PROMPTS_END = 256
 
 
 class VerifiedGroupBuilder(EnvGroupBuilder):
@@ -30,27 +33,36 @@ class VerifiedGroupBuilder(EnvGroupBuilder):
         columns: Callable[[Any], Mapping[str, Any]] | None = None,
         weight: float = 0.1,
     ) -> None:
-        if not math.isfinite(weight):
-            raise ValueError(f"weight must be finite, not {weight!r}")
-        self.builder, self.reward, self.tokenizer = builder, reward, tokenizer
-        self.columns, self.weight = columns, weight
+        self._weighted = Weighted.of(reward, True, None if isinstance(reward, GuardedReward) else weight)
+        self.builder = builder
+        self.reward = reward
+        self.tokenizer = tokenizer
+        self.columns = columns
 
     async def compute_group_rewards(self, trajectory_group: list[Any], env_group: Sequence[Any]) -> list[Any]:
-        own = await self.builder.compute_group_rewards(trajectory_group, env_group)
-        stepwise = [sum(step.reward for step in each.transitions) for each in trajectory_group]
+        own_results = await self.builder.compute_group_rewards(trajectory_group, env_group)
+        episodes = [trajectory.transitions for trajectory in trajectory_group]
+        step_rewards = [sum(transition.reward for transition in episode) for episode in episodes]
+        env_rewards = [steps + final for steps, (final, _) in zip(step_rewards, own_results, strict=True)]
+
+        reader = MessageReader.of(self.tokenizer)
         rows = [self.columns(env) for env in env_group] if self.columns else [{}]
         batch = {name: [row[name] for row in rows] for name in rows[0]}
         batch |= {
-            "prompts": [templated.prompt_of(self._text(each.transitions[0].ob.to_ints())) for each in trajectory_group],
-            "completions": [self._completion(each.transitions) for each in trajectory_group],
-            "group_ids": [0] * len(trajectory_group),
-            "env_reward": [steps + final for steps, (final, _) in zip(stepwise, own, strict=True)],
+            "prompts": [reader.read_prompt(reader.decode(episode[0].ob.to_ints())) for episode in episodes],
+            "completions": [_read_episode(reader, episode) for episode in episodes],
+            "completion_ids": [[token for step in episode for token in step.ac.tokens] for episode in episodes],
+            "group_ids": [0] * len(episodes),
+            "env_reward": env_rewards,
         }
-        values = await asyncio.to_thread(self.reward, **batch)
-        is_whole = isinstance(self.reward, GuardedReward)  # The trainer adds the steps' rewards to what is given here.
+        metrics: dict[str, float] = {}  # This call's own, since other groups are scored at the same time.
+        values = await asyncio.to_thread(self.reward, **batch, log_metric=metrics.__setitem__)
+
+        totals = [self._weighted.total(value, own) for value, own in zip(values, env_rewards, strict=True)]
+        # The trainer adds the steps' rewards to what is given here.
         return [
-            (value - steps if is_whole else final + self.weight * value, {**metrics, **self.reward.metrics})
-            for value, steps, (final, metrics) in zip(values, stepwise, own, strict=True)
+            (total - steps, {**own_metrics, **metrics})
+            for total, steps, (_, own_metrics) in zip(totals, step_rewards, own_results, strict=True)
         ]
 
     async def make_envs(self) -> Sequence[Any]:
@@ -68,29 +80,29 @@ class VerifiedGroupBuilder(EnvGroupBuilder):
     def logging_tags(self) -> list[str]:
         return self.builder.logging_tags()
 
-    def _completion(self, transitions: Sequence[Any]) -> list[dict[str, str]]:
-        messages = [self._reply(transitions[0])]
-        for before, after in pairwise(transitions):
-            messages += [*self._between(before, after.ob.to_ints()), self._reply(after)]
-        return messages
 
-    def _between(self, before: Any, seen: list[int]) -> list[dict[str, str]]:
-        """What the environment said after one action. A renderer may have rewritten the history before that."""
-        known = before.ob.to_ints() + before.ac.tokens
-        if seen[: len(known)] == known:
-            text = self._text(seen[len(known) :])
-            return templated.turns(text) or [{"role": "user", "content": text}]
-        if not (turns := templated.turns(self._text(seen))):
-            raise ValueError(
-                "this renderer rewrites its history in a template that is unknown; make it keep the history"
-            )
-        if templated.opens_a_turn(self._text(before.ac.tokens)):  # Only the last is surely not the policy's forgery.
-            return turns[-1:]
-        return list(takewhile(lambda turn: turn["role"] != "assistant", turns[::-1]))[::-1]
+def _read_episode(reader: MessageReader, transitions: Sequence[Any]) -> Messages:
+    messages = [_read_action(reader, transitions[0])]
+    for before, after in pairwise(transitions):
+        messages += [*_read_observation(reader, before, after.ob.to_ints()), _read_action(reader, after)]
+    return messages
 
-    def _reply(self, transition: Any) -> dict[str, str]:
-        prompt, generated = self._text(transition.ob.to_ints()[-8:]), self._text(transition.ac.tokens)
-        return {"role": "assistant", "content": templated.reply_of(prompt, generated)}
 
-    def _text(self, tokens: Sequence[int]) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=False)
+def _read_action(reader: MessageReader, transition: Any) -> dict[str, Any]:
+    opened = reader.template.opens_thinking(reader.decode(transition.ob.to_ints()[-_PROMPTS_END:]))
+    cut_off = transition.ac.stop_reason == "length"
+    return reader.read_generation(reader.decode(transition.ac.tokens), opened, cut_off)
+
+
+def _read_observation(reader: MessageReader, before: Any, seen: list[int]) -> Messages:
+    """What the environment said after one action."""
+    known = before.ob.to_ints() + before.ac.tokens
+    if seen[: len(known)] == known:
+        return reader.read_observation(reader.decode(seen[len(known) :]))
+    # The renderer has rewritten the history, as some do to drop earlier thinking.
+    messages = reader.read_prompt(reader.decode(seen))
+    if isinstance(messages, str):
+        raise ValueError("this renderer rewrites its history, and not in the tokenizer's template; make it keep it")
+    if reader.opens_a_turn(reader.decode(before.ac.tokens)):  # Only the last is surely not the policy's forgery.
+        return messages[-1:]
+    return list(takewhile(lambda message: message["role"] != "assistant", messages[::-1]))[::-1]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from llmv_rl import RewardModel, Verifier, VerifierReward
-from llmv_rl.service.routes import Columns
+from llmv_rl.service.server import Columns
 from llmv_rl.trainers.openrlhf import RewardFailed
 from support.scripted import ScriptedBackend
 from support.service import fussy_judge, serving, trainer
@@ -18,11 +18,13 @@ SAMPLES = [(f"What is {a} + 1?", f"So\n\nit is {b}", str(a + 1)) for a in range(
 REWARD_FILE = """
 from llmv_rl import RewardClient, VerifierReward
 from llmv_rl.trainers.openrlhf import openrlhf_reward
+from support.tiny_models import tiny_tokenizer
 
 def correct(completions, labels, **_):
     return [text.endswith(label) for text, label in zip(completions, labels)]
 
-reward_func = openrlhf_reward(VerifierReward(RewardClient({!r}, retries=0), reference_column="labels"), correct)
+reward = VerifierReward(RewardClient({!r}, retries=0), reference_column="labels")
+reward_func = openrlhf_reward(reward, correct, tokenizer=tiny_tokenizer(), advantage_estimator="dr_grpo")
 """
 
 
@@ -47,10 +49,12 @@ def paid(address, samples):
 
 
 def test_openrlhf_gets_the_local_rewards_in_any_order_from_a_file_and_over_http(tmp_path):
+    from support.tiny_models import tiny_tokenizer
+
     model, (tasks, completions, labels) = RewardModel(fussy_judge()), zip(*SAMPLES, strict=True)
     scores = VerifierReward(model, reference_column="labels")(tasks, completions, labels=labels)
     expected = dict(zip(SAMPLES, scores, strict=True))
-    with serving(model, columns=Columns(reference="labels")) as url:
+    with serving(model, columns=Columns(reference="labels"), policy_tokenizer=tiny_tokenizer()) as url:
         (tmp_path / "reward.py").write_text(REWARD_FILE.format(url))
         for samples in (SAMPLES, random.Random(0).sample(SAMPLES, len(SAMPLES))):
             assert paid(f"{url}/openrlhf", samples) == [expected[each] for each in samples]

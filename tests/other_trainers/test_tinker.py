@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ REPLIES = [f"So\n\nit is {number}" for number in range(2, 8)]
 RIGHT = [float(each.endswith("5")) for each in REPLIES]
 
 
-def paid(reward, replies, turns=1):
+def roll_out(reward, replies, turns=1):
     from tinker import ModelInput
     from tinker_cookbook.completers import TokensWithLogprobs
     from tinker_cookbook.rl.types import Env, EnvGroupBuilder, StepResult
@@ -24,6 +25,8 @@ def paid(reward, replies, turns=1):
     from support.tiny_models import tiny_tokenizer
 
     tokenizer = tiny_tokenizer()
+    own_system_prompt = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
+    tokenizer.chat_template = own_system_prompt + tokenizer.chat_template
 
     class Sum(Env):
         answer = "5"
@@ -50,12 +53,19 @@ def paid(reward, replies, turns=1):
         return TokensWithLogprobs(ids, [0.0] * len(ids))
 
     builder = VerifiedGroupBuilder(Sums(), reward, tokenizer, lambda env: {"answer": env.answer})
-    return dict(zip(replies, asyncio.run(rollouts.do_group_rollout(builder, policy)).get_total_rewards(), strict=True))
+    return rollouts.do_group_rollout(builder, policy)
+
+
+def paid(reward, replies, turns=1):
+    return dict(zip(replies, asyncio.run(roll_out(reward, replies, turns)).get_total_rewards(), strict=True))
 
 
 @pytest.mark.parametrize("mode", ["outcome", "tournament", "process"])
 def test_tinker_gets_the_local_rewards_in_any_order(mode):
+    from support.tiny_models import tiny_tokenizer
+
     model, batch = RewardModel(fussy_judge(), mode), {"answer": ["5"] * 6, "env_reward": RIGHT}
+    batch["completion_ids"] = [tiny_tokenizer().encode(f"{reply}<|im_end|>") for reply in REPLIES]
     plain, guard = {"reference_column": "answer"}, {"reference_column": "answer", "correctness": "env_reward"}
     summed = RIGHT + 0.1 * np.array(VerifierReward(model, **plain)([[TASK]] * 6, REPLIES, **batch))
     guarded = GuardedReward(model, **guard)([[TASK]] * 6, REPLIES, **batch)
@@ -70,3 +80,20 @@ def test_an_episode_of_several_turns_is_read_as_its_messages():
     reward, said = VerifierReward(fussy_judge(), "outcome"), {"role": "assistant", "content": REPLIES[0]}
     [expected] = reward([[TASK]], [[said, {"role": "tool", "content": "Sure?"}, said]])
     assert paid(reward, REPLIES[:1], turns=2) == {REPLIES[0]: pytest.approx(0.1 * expected)}
+
+
+def test_two_groups_that_are_scored_at_once_each_log_their_own_metrics():
+    both_scored = threading.Barrier(2, timeout=60)
+
+    class Waiting(VerifierReward):
+        def __call__(self, **batch):
+            rewards = super().__call__(**batch)
+            both_scored.wait()
+            return rewards
+
+    async def roll_out_both():
+        reward = Waiting(fussy_judge())
+        return await asyncio.gather(roll_out(reward, REPLIES[:2]), roll_out(reward, REPLIES[4:]))
+
+    for group in asyncio.run(roll_out_both()):
+        assert group.metrics_G[0]["verifier/mean"] == pytest.approx(np.mean(group.get_total_rewards()) / 0.1)

@@ -17,7 +17,7 @@ SERVES = {
     "grpo": "llmv_recipes.grpo_math llmv_recipes.sample_rollouts llmv_rl.trainers.process_grpo",
     "server": "llmv_rl.backends.served.server",
     "gemini": "llmv_rl.backends.served.gemini",
-    "service": "llmv_rl.service.app",
+    "service": "llmv_rl.service.server",
     "cli": "llmv_rl.analysis llmv_recipes.runs.comparison",
     "sb3": "llmv_rl.trainers.sb3 llmv_rl.trainers.gym_wrapper",
     "fetch": "llmv_envs.fetch",

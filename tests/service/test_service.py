@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import os
 import pickle
 import signal
 import subprocess
@@ -15,19 +14,26 @@ import numpy as np
 import pytest
 
 from llmv_rl import GuardedReward, RewardClient, RewardModel, Trajectory, Verifier, VerifierError, VerifierReward
+from llmv_rl.backends import PromptRefused
 from llmv_rl.cli import main
-from llmv_rl.service import app, client
-from llmv_rl.service.routes import Columns
+from llmv_rl.service import batching, client, server
+from llmv_rl.service.server import Columns
+from support.fake_api import FakeApi, Reply, chat_api
 from support.scripted import ScriptedBackend, stated_quality
 from support.service import fussy_judge, post, serving
 
 MODES = pytest.mark.parametrize("mode", ["outcome", "tournament", "process"])
+EPISODE = [
+    {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": [{"name": "add", "arguments": {"a": 2}}]},
+    {"role": "tool", "name": "add", "content": "5"},
+    {"role": "assistant", "content": "So\n\nit is", "cut_off": True},
+]
 BATCH = {
     "prompts": ["2 + 3?", [{"role": "user", "content": "Été?"}]] * 3,
-    "completions": [f"<think>hm {number}</think>So\n\nit is {number}" for number in range(6)],
+    "completions": [*(f"<think>hm {number}</think>So\n\nit is {number} \ud800" for number in range(5)), EPISODE],
     "group_ids": ["a", 7] * 3,
     "reference": ["5", None] * 3,
-    "rubric": [[{"criterion": "Is rude", "points": -2}, "Is right"], "code"] * 3,
+    "rubric": [[{"criterion": "Is rude", "points": -2}, "Is right"], None] * 3,
     "evidence": [f"{number} passed" for number in range(6)],
 }
 COLUMNS = {"reference_column": "reference", "criteria_column": "rubric", "evidence": "evidence"}
@@ -43,8 +49,32 @@ def one(quality):
     return {"prompts": ["task"], "completions": [f"q={quality}"]}
 
 
-def stating(judge=stated_quality, mode="outcome"):
-    return RewardModel(Verifier(ScriptedBackend(judge), "answer"), mode)
+def stating(judge=stated_quality, mode="outcome", identity="a model"):
+    """One prompt for each completion."""
+    backend = ScriptedBackend(judge)
+    backend.identity = identity
+    return RewardModel(Verifier(backend, "answer", style="paper"), mode)
+
+
+def wait_until(is_so):
+    deadline = time.monotonic() + 60
+    while not is_so():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.fixture
+def queued(monkeypatch):
+    """For each request that has reached the batcher, the event that says that its caller has left."""
+    events, submit = [], batching.Batcher.submit
+
+    def noting(batcher, groups, caller_left):
+        futures = submit(batcher, groups, caller_left)
+        events.append(caller_left)
+        return futures
+
+    monkeypatch.setattr(batching.Batcher, "submit", noting)
+    return events
 
 
 class Gate:
@@ -81,38 +111,123 @@ def test_the_guard_runs_in_the_client_and_learns_as_it_would_beside_the_judge(mo
 
 
 @pytest.mark.parametrize("mode", ["outcome", "process"])
-def test_waiting_callers_are_scored_as_one_group_and_a_poisoned_one_costs_the_others_nothing(mode):
+def test_waiting_callers_share_a_batch_as_different_groups_and_a_poisoned_one_costs_the_others_nothing(mode, queued):
     gate = Gate()
     model = stating(gate, mode)
     with serving(model) as url, ThreadPoolExecutor(9) as pool:
         first = pool.submit(post, f"{url}/v1/rewards", one(0.9))
         assert gate.reached.wait(60)
         others = [pool.submit(post, f"{url}/v1/rewards", one(each)) for each in (0.1, 0.2, "nan", 0.4, 0.5)]
-        while sum(each.name.startswith("llmv-request") for each in threading.enumerate()) < 6:
-            time.sleep(0.01)
-        time.sleep(0.3)
+        wait_until(lambda: len(queued) == 6)
         gate.opened.set()
         replies = [each.result() for each in (first, *others)]
     assert [reply.get("rewards") for _, reply in replies] == [[0.9], [0.1], [0.2], None, [0.4], [0.5]]
     assert replies[3][0] == 502 and "unreadable" in replies[3][1]["detail"]
-    together = model.verifier.backend.batches[1]
-    assert len(together) >= 5 and {prompt.group for prompt in together} == {0}
+    assert {prompt.group for prompt in model.verifier.backend.batches[1]} == set(range(5))
 
 
-def test_many_callers_each_get_their_own_score_while_a_fifth_of_the_judges_calls_fail():
-    model, calls = stating(), []
-    read = model.verifier.backend.read
+def test_the_work_of_callers_who_have_left_is_dropped(queued):
+    gate = Gate()
+    model = stating(gate)
+    with serving(model) as url, ThreadPoolExecutor(1) as pool:
+        first = pool.submit(post, f"{url}/v1/rewards", one(0.9))
+        assert gate.reached.wait(60)
+        connections = [http.client.HTTPConnection(url.removeprefix("http://"), timeout=60) for _ in range(20)]
+        for connection in connections:
+            connection.request("POST", "/v1/rewards", json.dumps(one(0.1)))
+        wait_until(lambda: len(queued) == 21)
+        for connection in connections:
+            connection.close()
+        wait_until(lambda: sum(caller_left.is_set() for caller_left in queued) == 20)
+        gate.opened.set()
+        assert (first.result()[0], post(f"{url}/v1/rewards", one(0.5))) == (200, (200, {"rewards": [0.5]}))
+    assert len(model.verifier.backend.prompts) == 2
 
-    def failing(prompts, scale):
-        calls.append(len(prompts))
-        if len(calls) % 5 == 0:
-            raise OSError("the judge is away")
-        return read(prompts, scale)
 
-    model.verifier.backend.read = failing
-    with serving(model) as url, ThreadPoolExecutor(16) as pool:
-        replies = list(pool.map(lambda number: post(f"{url}/v1/rewards", one(number / 256)), range(256)))
-    assert replies == [(200, {"rewards": [number / 256]}) for number in range(256)] and len(calls) >= 5
+def test_a_prompt_that_the_judge_refuses_is_not_sent_again():
+    def judge(prompt):
+        if "far too long" in prompt.text:
+            raise PromptRefused("past the context")
+        return stated_quality(prompt)
+
+    model, completions = stating(judge), [*(f"q=0.{number}" for number in range(15)), "far too long"]
+    with serving(model) as url:
+        rewards = VerifierReward(RewardClient(url, on_error="skip"))(["a"] * 8 + ["b"] * 8, completions)
+        assert rewards == pytest.approx([number / 10 for number in range(8)] + [0] * 8)
+        assert len(model.verifier.backend.prompts) == 16 + 8 + 8
+        assert post(f"{url}/v1/rewards", {"prompts": ["b"], "completions": ["far too long"]})[0] == 422
+        assert post(f"{url}/health", None)[1]["status"] == "ok"
+
+
+def test_many_callers_each_get_their_own_score():
+    with serving(stating()) as url, ThreadPoolExecutor(16) as pool:
+        replies = list(pool.map(lambda number: post(f"{url}/v1/rewards", one(number / 128)), range(128)))
+    assert replies == [(200, {"rewards": [number / 128]}) for number in range(128)]
+
+
+def test_a_dead_judge_shows_in_the_health_and_is_not_asked_again_by_the_client():
+    model, is_alive = stating(), threading.Event()
+
+    def judge(prompt):
+        if not is_alive.is_set():
+            raise VerifierError("no answer")
+        return 0.5
+
+    model.verifier.backend.judge = judge
+    with serving(model) as url:
+        reward = VerifierReward(RewardClient(url))
+        for _ in range(3):
+            with pytest.raises(VerifierError, match=r"502.*no answer"):
+                reward(**one(1))
+        status, health = post(f"{url}/health", None)
+        assert (status, health["detail"], len(model.verifier.backend.batches)) == (503, "no answer", 3)
+        is_alive.set()
+        assert reward(**one(1)) == [0.5] and post(f"{url}/health", None)[0] == 200
+
+
+def test_the_health_asks_a_served_judge_before_any_caller_has():
+    is_alive = threading.Event()
+    is_alive.set()
+    with FakeApi(chat_api()) as api:
+        answer = api.answer
+        api.answer = lambda *request: answer(*request) if is_alive.is_set() else Reply(drop="before")
+        verifier = Verifier.from_server(api.url, "judge", engine="openai", retries=0, style="paper")
+        with serving(RewardModel(verifier)) as url:
+            assert post(f"{url}/health", None)[0] == 200
+            is_alive.clear()
+            assert post(f"{url}/health", None)[0] == 503
+
+
+@pytest.mark.slow
+def test_a_4k_picture_and_a_long_shared_document_are_scored(plain_service):
+    picture = np.random.default_rng(0).integers(0, 256, (2160, 3840, 3), dtype=np.uint8)
+    reward, qualities = VerifierReward(RewardClient(plain_service)), np.arange(64) / 64
+    assert reward(["Look."] * 2, ["q=0.25", "q=0.5"], image=[picture] * 2) == [0.25, 0.5]
+    assert reward(["word " * 100_000] * 64, [f"q={each}" for each in qualities]) == qualities.tolist()
+
+
+@pytest.mark.parametrize("mode", ["outcome", "process"])
+def test_the_client_splits_what_is_too_large_for_one_request(mode):
+    model = RewardModel(fussy_judge(), mode, frames=2)
+    batch = {"prompts": ["a"] * 5 + ["b"] * 3, "completions": [f"{n} so\n\nand so\n\non " * 20 for n in range(8)]}
+    with serving(model, max_body_bytes=2000) as url:
+        remote, local = VerifierReward(RewardClient(url)), VerifierReward(model)
+        assert remote(**batch) == local(**batch)
+        assert remote.metrics["verifier/mean"] == pytest.approx(local.metrics["verifier/mean"])
+        lenient = VerifierReward(RewardClient(url, on_error="skip"))
+        assert lenient(["a"], ["long " * 1000]) == [0] and lenient.metrics["verifier/failures"] == 1
+
+
+def test_too_many_completions_are_refused_before_any_is_read():
+    model = stating()
+    with serving(model) as url:
+        status, reply = post(f"{url}/v1/rewards", {"prompts": ["a"] * 500_000, "completions": ["q=1"] * 500_000})
+    assert status == 413 and "4096" in reply["detail"] and not model.verifier.backend.batches
+
+
+def test_a_misspelt_key_is_named(plain_service):
+    status, reply = post(f"{plain_service}/v1/rewards", one(1) | {"references": ["5"]})
+    assert status == 400 and "references" in reply["detail"]
 
 
 @pytest.mark.parametrize(
@@ -165,7 +280,7 @@ def test_the_limits_answer_at_once_while_the_judge_is_busy():
         assert connection.getresponse().status == 413
         connection.close()
         assert post(f"{url}/v1/rewards", iter([b" " * 600] * 2))[0] == 413
-        with pytest.raises(ValueError, match="413"):
+        with pytest.raises(ValueError, match="max-body-bytes"):
             RewardClient(url).evaluate([[Trajectory("task", "long " * 300)]])
         held = pool.submit(post, f"{url}/v1/rewards", one(0.5))
         assert gate.reached.wait(60)
@@ -176,7 +291,7 @@ def test_the_limits_answer_at_once_while_the_judge_is_busy():
 
 
 def test_an_upload_that_stalls_gives_up_its_place_and_is_logged(monkeypatch, caplog):
-    monkeypatch.setattr(app, "UPLOAD_SECONDS", 0.1)
+    monkeypatch.setattr(server, "UPLOAD_SECONDS", 0.1)
     with serving(stating(), max_queue=1) as url:
         connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=60)
         connection.request("POST", "/openrlhf", b"{", {"Content-Length": "100"})
@@ -210,20 +325,30 @@ def test_a_failure_raises_in_the_client_unless_it_is_to_be_skipped():
         strict(**one(1))
 
 
-def test_a_client_notices_a_service_that_came_back_in_another_mode():
-    with serving(stating()) as before, serving(stating(mode="tournament")) as after:
-        moved = RewardClient(before)
-        moved.url = after
-        with pytest.raises(ValueError, match="make a new client"):
-            VerifierReward(moved)(**one(1))
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda: stating(mode="tournament"),
+        lambda: RewardModel(Verifier(ScriptedBackend(), "code", style="paper")),
+        lambda: stating(identity="another model"),
+    ],
+)
+def test_a_client_refuses_a_service_that_came_back_changed(changed):
+    with serving(stating()) as before:
+        reward = VerifierReward(RewardClient(before, on_error="skip"))
+    with serving(stating()) as reward.model.url:
+        assert reward(**one(0.5)) == [0.5]
+    with serving(changed()) as reward.model.url, pytest.raises(ValueError, match="make a new client"):
+        reward(**one(0.5))
 
 
-def test_the_client_runs_on_numpy_alone(plain_service):
+@pytest.mark.slow
+def test_the_client_and_the_adapters_need_no_heavy_package(plain_service):
     program = f"""
 import sys
-sys.modules.update(dict.fromkeys(["torch", "transformers", "fastapi", "uvicorn", "openai", "PIL", "scipy"]))
+sys.modules.update(dict.fromkeys(["torch", "transformers", "fastapi", "pydantic", "uvicorn", "PIL", "scipy"]))
 from llmv_rl import GuardedReward, RewardClient
-import llmv_rl.trainers.verl, llmv_rl.trainers.openrlhf
+import llmv_rl.trainers.verl, llmv_rl.trainers.openrlhf, llmv_rl.trainers.slime
 reward = GuardedReward(RewardClient({plain_service!r}), correctness="right")
 first, second = reward(["task"] * 2, ["q=0.9", "q=0.1"], right=[0, 0])
 assert first > second
@@ -239,28 +364,31 @@ def test_an_open_address_without_a_token_and_a_port_in_use_are_refused_before_th
 
 
 @pytest.mark.slow
-def test_the_command_finishes_an_open_request_on_sigterm():
+def test_the_command_with_a_served_judge_no_torch_few_files_and_a_sigterm():
     program = """
-import sys
-from llmv_rl import Verifier
-from llmv_rl.backends.scripted import ScriptedBackend
+import resource, sys
+resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+sys.modules.update(dict.fromkeys(["torch", "transformers", "llmv_rl.analysis", "llmv_rl.cli.audit", "llmv_recipes"]))
+from llmv_rl.backends import PromptRefused
 from llmv_rl.cli import main
-from llmv_rl.verifier import VerifierConfig
-
-def judge(prompt):
-    print("judging", flush=True)
-    return float(input())
-
-VerifierConfig.load = lambda *_: Verifier(ScriptedBackend(judge), "answer")
-sys.exit(main(["serve", "--model=scripted", "--port=0"]))
+sys.exit(main(sys.argv[1:]))
 """
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": dict(os.environ)}
-    with subprocess.Popen([sys.executable, "-c", program], **pipes) as service, ThreadPoolExecutor(1) as pool:
-        url = service.stdout.readline().split()[-1]
-        assert url.startswith("http://127.0.0.1:")
-        held = pool.submit(post, f"{url}/v1/rewards", json.dumps(one(0)).encode())
-        assert service.stdout.readline() == "judging\n"
-        service.send_signal(signal.SIGTERM)
-        time.sleep(0.5)
-        service.communicate("0.75\n", timeout=60)
-        assert held.result() == (200, {"rewards": [0.75]}) and service.returncode == 0
+    is_open = threading.Event()
+    is_open.set()
+    with FakeApi(chat_api()) as api, ThreadPoolExecutor(100) as pool:
+        answer = api.answer
+        api.answer = lambda *request: is_open.wait(60) and answer(*request)
+        flags = ["serve", "--model=judge", f"--base-url={api.url}", "--engine=openai", "--style=paper", "--port=0"]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, "-c", program, *flags], **pipes) as service:
+            try:
+                url = service.stdout.readline().split()[-1]
+                is_open.clear()
+                calls = [pool.submit(post, f"{url}/v1/rewards", one(0)) for _ in range(100)]
+                wait_until(lambda: sum(call.done() for call in calls) == 100 - 64)
+            finally:
+                service.send_signal(signal.SIGTERM)
+                is_open.set()
+            _, errors = service.communicate(timeout=60)
+    assert sorted(call.result()[0] for call in calls) == [200] * 64 + [429] * 36
+    assert service.returncode == 0 and "Traceback" not in errors

@@ -14,7 +14,7 @@ import pytest
 import uvicorn
 
 from llmv_rl import Verifier
-from llmv_rl.service.app import build_app
+from llmv_rl.service.server import build_app
 from support.scripted import ScriptedBackend
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -1,4 +1,4 @@
-# GRPO for Qwen3-8B on MATH, on two nodes of eight 80 GB cards. docs/other-trainers.md has the commands.
+# GRPO for Qwen3-8B on MATH, on two nodes of eight 80 GB GPUs. docs/other-trainers.md has the commands.
 hydra:
   searchpath: [pkg://verl.trainer.config]
 defaults: [ppo_trainer, _self_]
@@ -13,10 +13,10 @@ data:
   apply_chat_template_kwargs: {enable_thinking: false}
 algorithm:
   adv_estimator: grpo
-  norm_adv_by_std_in_grpo: false  # It would blow the verifier's small weight up to full size.
+  norm_adv_by_std_in_grpo: false  # It would blow the judge's small bonus up to full size.
   use_kl_in_reward: false
 reward:
-  custom_reward_function: {path: examples/verl_reward.py, name: compute_score}
+  custom_reward_function: {path: examples/verl_guard.py, name: compute_score}
 actor_rollout_ref:
   model: {path: Qwen/Qwen3-8B, use_remove_padding: true, enable_gradient_checkpointing: true}
   actor:
@@ -27,7 +27,9 @@ actor_rollout_ref:
     use_kl_loss: false
   rollout: {name: vllm, n: 16, temperature: 1.0, tensor_model_parallel_size: 1, gpu_memory_utilization: 0.6}
 trainer:
-  use_v1: false  # The newer trainer only logs a reward that failed, and trains on the rest of its group.
+  v1:
+    sampler:  # It pays whole groups, and stops the run if the reward failed.
+      custom_sampler: {path: "pkg://llmv_rl.trainers.verl", name: Sampler}
   nnodes: 2
   n_gpus_per_node: 8
   total_epochs: 2

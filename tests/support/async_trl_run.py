@@ -1,0 +1,75 @@
+"""TRL's `AsyncGRPOTrainer` on a CPU. Only vLLM's server, the weight transfer and the policy's loss are stand-ins."""
+
+import socket
+import threading
+from contextlib import contextmanager
+
+import uvicorn
+from datasets import Dataset
+from fastapi import FastAPI, Request
+from trl import AsyncGRPOConfig
+
+from support import scripted_groups
+from support.tiny_models import saved, tiny_text_model, tiny_tokenizer
+
+
+@contextmanager
+def generation_server(seconds_each=0.0):
+    engine, app = scripted_groups.Engine(tiny_tokenizer(), seconds_each), FastAPI()
+
+    @app.post("/v1/completions")
+    async def complete(request: Request):
+        ids = await engine.tokens((await request.json())["prompt"])
+        return {"choices": [{"token_ids": ids, "logprobs": {"token_logprobs": [0.0] * len(ids)}}]}
+
+    with socket.create_server(("127.0.0.1", 0), backlog=256) as listener:
+        server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def make_trainer(kind, folder, url, reward, problems, **settings):
+    """A trainer of the class `kind`. After training, its `advantages` has each trained reply's, by its text."""
+    tokenizer = tiny_tokenizer()
+
+    class OnCpu(kind):
+        def _sync_weight(self):
+            pass
+
+        def _log_step_metrics(self):
+            pass
+
+        def compute_loss(self, model, inputs, **_):
+            return sum(parameter.sum() for parameter in model.parameters()) * 0
+
+    config = AsyncGRPOConfig(
+        output_dir=str(folder / "run"),
+        vllm_server_base_url=url,
+        num_generations=scripted_groups.GROUP_SIZE,
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        report_to=[],
+        disable_tqdm=True,
+        **settings,
+    )
+    dataset = Dataset.from_list([scripted_groups.row(problem) for problem in range(problems)])
+    policy = saved(folder / "policy", *tiny_text_model())
+    trainer = OnCpu(policy, reward, args=config, train_dataset=dataset, processing_class=tokenizer)
+    trainer.weight_transfer, trainer.advantages = None, {}
+
+    take = trainer.rollout_queue.get
+
+    def noting(**options):
+        sample = take(**options)
+        if not isinstance(sample, int):
+            trainer.advantages.setdefault(sample.completion[0]["content"], sample.advantage)
+        return sample
+
+    trainer.rollout_queue.get = noting
+    return trainer
