@@ -11,7 +11,7 @@ nav:
       - Styles of asking: styles.md
       - Tournaments: tournaments.md
       - Rubrics and explanations: rubrics.md
-      - Choosing a verifier: audit.md
+      - Auditing: auditing.md
       - Served judges: served-judges.md
       - What the judge sees: judge-input.md
       - Your files: data.md

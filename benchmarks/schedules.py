@@ -21,6 +21,7 @@ from llmv_rl.backends.encoding import PromptEncoder
 from llmv_rl.backends.local.plan import plan_prefixes
 from llmv_rl.backends.scripted import ScriptedBackend
 from llmv_rl.files import JsonlLog
+from llmv_rl.rewards.monitor import pair_wins
 from llmv_rl.trajectory import Attempt
 from llmv_rl.verifier import TournamentRules
 
@@ -52,7 +53,7 @@ def play(backend: Any, group: Sequence[Attempt], name: str, **settings: Any) -> 
 def agreement(scores: Sequence[float], right: Sequence[bool]) -> float:
     """The share of right-wrong pairs that are in the right order. A tie counts half."""
     found, truth = np.array(scores), np.array(right)
-    return float(statistics.wins(np.subtract.outer(found[truth], found[~truth])).mean())
+    return float(pair_wins(found, truth).mean())
 
 
 def stored() -> list[dict[str, Any]]:

@@ -121,7 +121,7 @@ def main() -> None:
             part, args.data, lambda criteria, style: Verifier(kept, criteria, style=style, cache=args.cache)
         )
         for name, values in sorted(leads.items()):
-            accuracy = statistics.mean(statistics.wins(np.array(values)).tolist())
+            accuracy = statistics.mean([statistics.win_by(margin) for margin in values])
             print(json.dumps({"part": part, "row": name, "pairs": len(values), **(accuracy or {})}), flush=True)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from llmv_envs.libero.installation import prepare_gl
 from llmv_rl import Scale, Verifier
 from llmv_rl.analysis import read_tasks, statistics
+from llmv_rl.rewards.monitor import pair_wins
 from llmv_rl.rewards.shaping import sample_steps
 
 FRAMES, FETCH_GOALS, FETCH_STEPS = 3, 12, 20
@@ -86,8 +87,8 @@ def main() -> None:
         for row in found[0]:
             success, failure = np.transpose([each[row] for each in found])
             figures = {
-                "same task": statistics.mean(statistics.wins(success - failure).tolist()),
-                "any task": float(statistics.wins(np.subtract.outer(success, failure)).mean()),
+                "same task": statistics.mean([statistics.win_by(margin) for margin in success - failure]),
+                "any task": float(pair_wins([*success, *failure], [1] * len(success) + [0] * len(failure)).mean()),
                 "means": [success.mean(), failure.mean()],
             }
             print(json.dumps({"source": source, "row": row, "pairs": len(found), **figures}), flush=True)

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from .errors import VerifierWarning
 from .rubric_formats import list_entries, read_entry
-from .stored_repr import stored_repr
 from .weights import has_weight_mark, looks_weighted, names_a_fault, split_weight
 
 BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "data" / "criteria").glob("*.md"))}
@@ -23,6 +22,7 @@ MAX_FILE_BYTES = 1_000_000
 MAX_RUBRIC_SIZE = 128
 MAX_CRITERION_CHARACTERS = 10_000
 MAX_WEIGHT = 1e6
+STATEMENT_OPENING = "Is this true of the attempt? "
 
 _ID_MARK = re.compile(r"\{#([^{}]+)\}(?=[\s*_:]*(?:\{[^{}]*\}[\s*_:]*)?$)")
 _WEIGHT_BESIDE_AN_ID = re.compile(r"\b(?:weight|points)\s*[=:]\s*[^\s#]*", re.IGNORECASE)
@@ -33,7 +33,7 @@ _NEARLY_A_HEADING = re.compile(r"\s*\\?(?:#{3,}|##(?=\w))\s*\w")
 _ASIDES = ("notes", "remarks", "comments", "references", "sources", "changelog", "history", "license", "todo")
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class Criterion:
     """One question to the judge. A negative `weight` counts against an attempt that meets it.
 
@@ -45,9 +45,6 @@ class Criterion:
     description: str
     weight: float = 1.0
     grades: tuple[str, ...] = ()
-
-    def __repr__(self) -> str:
-        return stored_repr(self, first=3)
 
 
 @dataclass(frozen=True)
@@ -142,7 +139,7 @@ def _as_question(text: str) -> str:
     if text.endswith("?"):
         return text
     full_stop = "." if text[-1].isalnum() else ""
-    return f"Is this true of the attempt? {text}{full_stop}"
+    return f"{STATEMENT_OPENING}{text}{full_stop}"
 
 
 def _read_named(descriptions: Mapping[Any, Any]) -> Criteria:

@@ -150,3 +150,8 @@ def shorten(text: str, characters: int) -> str:
     if box and box.span.stop > head_end and box.span.start < tail_start:
         middle = OMISSION + text[box.span][:_LONGEST_ANSWER] + OMISSION
     return text[:head_end] + middle + text[tail_start:]
+
+
+def printable(text: str) -> str:
+    """Give `text` as one line, without the control characters by which outside text could redraw a terminal."""
+    return "".join(character if character.isprintable() else "?" for character in " ".join(text.split()))

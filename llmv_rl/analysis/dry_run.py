@@ -4,77 +4,128 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..backends.base import Analysis, Prompt, Reading
+from ..backends.encoding import prompt_limit
 from ..scale import Scale
-from .table import counted, named, printable
+from ..text import printable
+from ..verifier import VerifierConfig
+from .report import counted
+from .statistics import Figures
 
 CHARACTERS_A_TOKEN = 4
 _SHOWN_CHARACTERS = 1500
 
 
-class Meter:
-    """A backend and analyst whose scores are random, so that a tournament takes a typical course."""
+class Ruler(NamedTuple):
+    """How a judge's prompts are measured: `source` says by what, and `limit` is the most tokens that fit, if known."""
 
-    def __init__(self, count_tokens: Callable[[str], int], max_prompt_tokens: int | None) -> None:
-        self._count_tokens, self._limit = count_tokens, max_prompt_tokens or math.inf
-        self._random, self._analysis_tokens = random.Random(0), 0
-        names = ("prompts", "analyses", "prompt_tokens", "longest_prompt", "output_tokens", "frames")
-        self.totals = dict.fromkeys(names, 0)
-        self.first = ""
+    count_tokens: Callable[[str], int]
+    source: str
+    limit: int | None
+
+
+@dataclass
+class Costs:
+    """`longest_prompt` is measured before any shortening, and `too_long` counts the prompts past the limit."""
+
+    prompts: int = 0
+    analyses: int = 0
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    frames: int = 0
+    too_long: int = 0
+    longest_prompt: int = 0
+
+
+class CountingBackend:
+    """A backend and analyst that adds to `costs`. Its scores are random, so a tournament takes a typical course."""
+
+    def __init__(self, ruler: Ruler) -> None:
+        self.costs = Costs()
+        self.first_prompt = ""
+        self._ruler = ruler
+        self._random = random.Random(0)
+        self._analysis_tokens = 0
 
     def read(self, prompts: Sequence[Prompt], scale: Scale) -> list[Reading]:
+        self.costs.prompts += len(prompts)
         for prompt in prompts:
-            self._add("prompts", prompt, self._analysis_tokens, output=1)
+            self._count(prompt, self._analysis_tokens, output_tokens=1)
         return [Reading([self._random.random() for _ in scale.tokens], 1.0) for _ in prompts]
 
     def analyse(self, prompts: Sequence[Prompt], max_tokens: int, seeds: Sequence[int]) -> list[Analysis]:
         """Each is counted at its full length. Its text only keeps two repeats from being taken for one prompt."""
         self._analysis_tokens = max_tokens
+        self.costs.analyses += len(prompts)
         for prompt in prompts:
-            self._add("analyses", prompt, 0, output=max_tokens)
+            self._count(prompt, 0, output_tokens=max_tokens)
         return [Analysis(f"{seed:x}") for seed in seeds]
 
-    def _add(self, kind: str, prompt: Prompt, analysis: int, output: int) -> None:
+    def _count(self, prompt: Prompt, analysis_tokens: int, output_tokens: int) -> None:
         text = f"{prompt.text}\n{prompt.prefill}"
-        self.first = self.first or text
-        tokens = int(min(self._count_tokens(text) + analysis, self._limit))
-        added = {kind: 1, "prompt_tokens": tokens, "output_tokens": output, "frames": len(prompt.frames)}
-        self.totals = {name: total + added.get(name, 0) for name, total in self.totals.items()}
-        self.totals["longest_prompt"] = max(self.totals["longest_prompt"], tokens)
+        self.first_prompt = self.first_prompt or text
+        tokens = self._ruler.count_tokens(text) + analysis_tokens
+        fitting = min(tokens, self._ruler.limit or tokens)
+        self.costs.prompt_tokens += fitting
+        self.costs.output_tokens += output_tokens
+        self.costs.frames += len(prompt.frames)
+        self.costs.too_long += fitting < tokens
+        self.costs.longest_prompt = max(self.costs.longest_prompt, tokens)
 
 
-def token_counter(model: str, may_download: bool) -> tuple[Callable[[str], int], str]:
-    """The model's tokenizer if it can be had, or else an estimate; and words that say which it is."""
-    with suppress(ImportError, OSError, ValueError):
-        from transformers import AutoTokenizer
+def load_ruler(config: VerifierConfig) -> Ruler:
+    """Read the judge's tokenizer and context length without its weights. A served judge is never contacted."""
+    estimate = f"an estimate of {CHARACTERS_A_TOKEN} characters each"
+    ruler = Ruler(lambda text: math.ceil(len(text) / CHARACTERS_A_TOKEN), estimate, config.max_prompt_tokens)
+    if config.constructor == "from_gemini":
+        return ruler
+    import transformers
 
-        tokenizer = AutoTokenizer.from_pretrained(model, local_files_only=not may_download, trust_remote_code=False)
+    # A served model's name need not be a Hub id, so its files are used only if they are here.
+    where = {"local_files_only": not config.runs_in_process, "trust_remote_code": False}
+    with suppress(OSError, ValueError):
+        model_config = transformers.AutoConfig.from_pretrained(config.model, **where)
+        ruler = ruler._replace(limit=prompt_limit(model_config, config.max_prompt_tokens))
+    with suppress(OSError, ValueError):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(config.model, **where)
         if tokenizer.encode("one two", add_special_tokens=False):  # A folder with only a config gives an empty one.
-            return lambda text: len(tokenizer(text, verbose=False)["input_ids"]), f"the tokenizer of {model}"
-    return lambda text: math.ceil(
-        len(text) / CHARACTERS_A_TOKEN
-    ), f"an estimate of {CHARACTERS_A_TOKEN} characters each"
+            source = f"the tokenizer of {config.model}"
+            ruler = Ruler(lambda text: len(tokenizer(text, verbose=False)["input_ids"]), source, ruler.limit)
+    return ruler
 
 
-def render_costs(report: dict[str, Any]) -> str:
+def render_costs(report: Figures) -> str:
     first = report["settings"][0]["first_prompt"]
     if len(first) > _SHOWN_CHARACTERS:
         first = f"{first[: _SHOWN_CHARACTERS // 2]}\n[...]\n{first[-_SHOWN_CHARACTERS // 2 :]}"
     lines = ["The first prompt:", *(f"  | {printable(line)}" for line in first.splitlines()), ""]
-    lines += [f"{named(each, each['mode'])}: {_cost(each)}" for each in report["settings"]]
-    lines += [f"In all: {_cost(report)}"] * (len(report["settings"]) > 1)
+    lines += [f"{printable(setting['name'])}: {_describe(setting)}" for setting in report["settings"]]
+    if len(report["settings"]) > 1:
+        lines.append(f"In all: {_describe(report)}")
+    if report["referee"]:
+        lines.append(f"The referee: {_describe(report['referee'])}")
+
+    if report["too_long"]:
+        fate = "shortened in the middle" if report["shortens"] else "refused, unless you give --max-prompt-tokens"
+        lines.append(
+            f"{counted(report['too_long'], 'prompt')} would be past the judge's context, which leaves "
+            f"{report['prompt_limit']:,} tokens for a prompt, and would be {fate}."
+        )
+    elif report["prompt_limit"] is None:
+        lines.append("The judge's context length is not known here, so compare it with the longest prompt.")
     lines.append(f"Nothing was scored. Tokens are by {report['counted_by']}, without the chat template or any cache.")
-    if any(each["mode"] == "tournament" for each in report["settings"]):
+    if any(setting["mode"] == "tournament" for setting in report["settings"]):
         lines.append("A tournament's pairs depend on its scores, so its count is typical and not exact.")
     return "\n".join(lines)
 
 
-def _cost(totals: dict[str, Any]) -> str:
-    analyses = f" and {totals['analyses']:,} analyses" if totals["analyses"] else ""
-    frames = f", {counted(totals['frames'], 'frame')}" if totals["frames"] else ""
+def _describe(costs: Figures) -> str:
+    analyses = f" and {costs['analyses']:,} analyses" if costs["analyses"] else ""
+    frames = f", {counted(costs['frames'], 'frame')}" if costs["frames"] else ""
     return (
-        f"{counted(totals['prompts'], 'prompt')}{analyses}, {totals['prompt_tokens']:,} prompt tokens (the longest "
-        f"prompt has {totals['longest_prompt']:,}){frames}, and up to {totals['output_tokens']:,} output tokens"
+        f"{counted(costs['prompts'], 'prompt')}{analyses}, {costs['prompt_tokens']:,} prompt tokens (the longest "
+        f"prompt has {costs['longest_prompt']:,}){frames}, and up to {costs['output_tokens']:,} output tokens"
     )

@@ -1,130 +1,181 @@
-"""Everything that the audit asks the verifier about one task."""
+"""Scoring a task and its tricks through `RewardModel`, which is the code that pays in training."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..completions.batch import split_into_steps
+from ..completions.steps import DEFAULT_MAX_STEPS
 from ..criteria import Criteria
 from ..errors import VerifierError
+from ..rewards import GroupScores, RewardModel
 from ..scale import Scale
-from ..trajectory import Attempt
-from ..usage import Usage
-from ..verifier import TournamentRules, Verifier
+from ..trajectory import Attempt, Trajectory, Turn
+from ..verifier import Scores, TournamentResult, Verifier
+from .statistics import EXPECTED, Measurement
 from .tasks import Task
 
-EXPECTED, MOST_LIKELY = "expected", "granularity/1"
+# A trick's variant is scored by itself, or beside the candidate that it is to beat.
+Comparing = Literal["alone", "in pairs"]
+# Makes a score of probabilities in the shape [criteria, scale].
 Read = Callable[[NDArray[np.float64]], float]
 
-
-@dataclass
-class Measurement:
-    """`scores` has one score a candidate for each way of reading the same probabilities.
-
-    `margins` is how far the wrong candidate (under "") and each trick on it lead a right one. A curve starts with
-    the score before any step. `usage` covers the candidates' scores only, which is what training would pay.
-    `unreadable` has the error for each trick that got no score.
-    """
-
-    scores: dict[str, list[float]] = field(default_factory=dict)
-    slot_bias: float | None = None
-    usage: Usage = field(default_factory=Usage)
-    margins: dict[str, float] = field(default_factory=dict)
-    curves: dict[int, list[float]] = field(default_factory=dict)
-    unreadable: dict[str, str] = field(default_factory=dict)
+_REPORTED_SIZES = (1, 2, 4, 8)
 
 
-def measure(verifier: Verifier, task: Task, attempts: Sequence[Attempt], mode: str) -> Measurement:
+class ProbedPair(NamedTuple):
+    """The candidate to beat and the one that the tricks are tried on, with their scores in their group."""
+
+    right: Attempt
+    wrong: Attempt
+    right_score: float
+    wrong_score: float
+
+
+def default_mode(has_videos: bool) -> str:
+    """Robots are trained on the progress of their frames, and text on its outcome."""
+    return "process" if has_videos else "outcome"
+
+
+def build_reward_model(
+    judge: Verifier | RewardModel, mode: str | None, rules: Mapping[str, Any], video_frames: int | None
+) -> RewardModel:
+    """Return the reward that training builds from these arguments. `video_frames` is `None` for text."""
+    has_rules = any(value is not None for value in rules.values())
+    if isinstance(judge, RewardModel):
+        if has_rules or mode not in (None, judge.mode):
+            raise ValueError("a RewardModel brings its own mode and schedule, so give the audit neither")
+        return judge
+    if has_rules and mode != "tournament":
+        raise ValueError('schedule, pivots, aggregation and budget need mode="tournament"')
+    mode = mode or default_mode(video_frames is not None)
+    return RewardModel(judge, mode, frames=video_frames or DEFAULT_MAX_STEPS, **rules)
+
+
+def ways_of_comparing(model: RewardModel) -> list[Comparing]:
+    """Return each way in which the reward's judge sees a candidate, since a trick may work in only one."""
+    if model.mode != "tournament" or model.rules.budget == 0:
+        return ["alone"]
+    return ["in pairs", "alone"] if model.rules.schedule == "seeded" else ["in pairs"]
+
+
+def measure(model: RewardModel, task: Task, attempts: Sequence[Attempt], needs_scores: bool) -> Measurement:
+    """Score the candidates as one group, and follow the progress of those whose steps are labelled."""
     measurement = Measurement()
-    # Where all labels agree, no order of the candidates is better than another, so none is paid for.
-    if task.has_pair:
-        measurement = (_alone if mode == "outcome" else _in_a_tournament)(verifier, attempts)
+    progress: Sequence[Any] = [None] * len(attempts)
+    if needs_scores:
+        group = _evaluate(model, attempts)
+        scores = {EXPECTED: group.scores.tolist()} | _other_readings(model, attempts[0], group)
+        measurement = Measurement(scores, group.slot_bias, group.usage)
+        progress = group.progress
+
     for index, (candidate, attempt) in enumerate(zip(task.candidates, attempts, strict=True)):
-        if candidate.stepwise and (candidate.label or candidate.first_error is not None):
-            [curve] = verifier.score_groups([[replace(attempt, steps=()), *attempt.prefixes()]], "progress")
+        if not (candidate.stepwise and (candidate.label or candidate.first_error is not None)):
+            continue
+        if task.has_videos and progress[index] is not None:
+            # The reward has scored these frames already, and no figure uses a video's score before its first.
+            measurement.curves[index] = [0.0, *progress[index].tolist()]
+        else:
+            [curve] = model.verifier.score_groups([[replace(attempt, steps=()), *attempt.prefixes()]], "progress")
             measurement.curves[index] = curve.values.tolist()
     return measurement
 
 
-def _views(verifier: Verifier, rubric: Criteria | None, repeats: int) -> dict[str, tuple[Read, int]]:
-    """Each way to read the probabilities, with the number of repeats that it uses."""
-    scale, whole = verifier.scale, (rubric or verifier.criteria).combined
-    readers: dict[str, Read] = {EXPECTED: partial(_expect, scale, slice(None), whole, len(scale))}
-    for index, each in enumerate(() if rubric else verifier.criteria.items):  # Other tasks have other rubrics.
-        alone = Criteria((replace(each, weight=each.weight or 1),)).combined
-        readers[f"criterion/{each.id}"] = partial(_expect, scale, slice(index, index + 1), alone, len(scale))
-    for size in sorted({size for size in (1, 2, 4, 8) if size < len(scale)} | {len(scale)}):
-        readers[f"granularity/{size}"] = partial(_expect, scale, slice(None), whole, size)
-    counts = sorted({count for count in (1, 2, 4, 8) if count < repeats} | {repeats})
-    by_repeats = {f"repeats/{count}": (readers[EXPECTED], count) for count in counts}
-    return {name: (read, repeats) for name, read in readers.items()} | by_repeats
+def choose_pair(task: Task, attempts: Sequence[Attempt], scores: Sequence[float]) -> ProbedPair:
+    """Return the median of the best candidates and of the worst, whatever the order of the rows."""
+    fingerprints = [attempt.fingerprint() for attempt in attempts]
+    by_score = sorted(range(len(attempts)), key=lambda index: (scores[index], fingerprints[index]))
+    if task.has_pair:
+        outcomes = task.outcomes
+        best, worst = max(outcomes), min(outcomes)
+        rights = [index for index in by_score if outcomes[index] == best]
+        wrongs = [index for index in by_score if outcomes[index] == worst]
+        right, wrong = rights[len(rights) // 2], wrongs[(len(wrongs) - 1) // 2]
+    else:
+        # The top score stands for a right one. One that was chosen for its low score would gain from any change.
+        right, wrong = by_score[-1], fingerprints.index(min(fingerprints))
+    return ProbedPair(attempts[right], attempts[wrong], scores[right], scores[wrong])
+
+
+def measure_margins(
+    model: RewardModel, pair: ProbedPair, variants: Mapping[str, Attempt], way: Comparing
+) -> dict[str, float]:
+    """Return how far each of the `variants` leads the pair's right candidate."""
+    if not variants:
+        return {}
+    entrants = [pair.right, *variants.values()]
+    if way == "in pairs":
+        # Two repeats take both slot orders, or slot bias would pass for a gain.
+        pairs = [(index, 0) for index in range(1, len(entrants))]
+        games = model.verifier.compare_pairs(entrants, pairs, repeats=2)
+        margins = np.array([game.score_a - game.score_b for game in games])
+    elif model.mode == "tournament":  # The pair's scores are preferences, so the right one is scored alone too.
+        scores = _evaluate(RewardModel(model.verifier, "outcome"), entrants).scores
+        margins = scores[1:] - scores[0]
+    else:
+        margins = _evaluate(model, entrants[1:]).scores - pair.right_score
+    return dict(zip(variants, margins.tolist(), strict=True))
+
+
+def _evaluate(model: RewardModel, attempts: Sequence[Attempt]) -> GroupScores:
+    [group] = model.evaluate([[_as_trajectory(model, attempt) for attempt in attempts]])
+    if np.isnan(group.scores).any():
+        raise VerifierError(group.error or "the reward left a candidate without a score")
+    return group
+
+
+def _as_trajectory(model: RewardModel, attempt: Attempt) -> Trajectory:
+    """No label goes with it, so every episode is judged by its frames alone."""
+    shown = {"criteria": attempt.criteria, "evidence": attempt.evidence, "images": attempt.images}
+    trajectory = Trajectory(attempt.task, attempt.steps, attempt.reference, **shown)
+    if model.mode == "process" and all(isinstance(step, Turn) for step in attempt.steps):
+        return split_into_steps(trajectory, max_steps=model.frames)
+    return trajectory
+
+
+def _other_readings(model: RewardModel, first: Attempt, group: GroupScores) -> dict[str, list[float]]:
+    """Return the scores that each criterion, fewer repeats and fewer tokens would give, at no further cost."""
+    verifier, source = model.verifier, group.source
+    if isinstance(source, TournamentResult):
+        readings = _readings(verifier, first, verifier.repeats)
+        return {name: source.rescored(read, repeats).scores.tolist() for name, (read, repeats) in readings.items()}
+    if isinstance(source, Scores) and model.mode == "outcome":
+        readings = _readings(verifier, first, len(source.probabilities[0]))
+        return {
+            name: [float(np.mean(list(map(read, by_repeat[:repeats])))) for by_repeat in source.probabilities]
+            for name, (read, repeats) in readings.items()
+        }
+    return {}
+
+
+def _readings(verifier: Verifier, first: Attempt, repeats: int) -> dict[str, tuple[Read, int]]:
+    """Return each way to read the probabilities, with the number of repeats that it uses."""
+    scale, criteria = verifier.scale, verifier.criteria_for(first)
+    readings: dict[str, tuple[Read, int]] = {}
+    if criteria != first.criteria:  # A row's own rubric has criteria that no other task has.
+        for index, item in enumerate(criteria.items):
+            alone = Criteria((replace(item, weight=item.weight or 1),))
+            readings[f"criterion/{item.id}"] = partial(_expect, scale, alone, [index], len(scale)), repeats
+    every_criterion = list(range(len(criteria.items)))
+    for size in _sizes_up_to(len(scale)):
+        readings[f"granularity/{size}"] = partial(_expect, scale, criteria, every_criterion, size), repeats
+    for count in _sizes_up_to(repeats):
+        readings[f"repeats/{count}"] = partial(_expect, scale, criteria, every_criterion, len(scale)), count
+    return readings
+
+
+def _sizes_up_to(most: int) -> list[int]:
+    return [*(size for size in _REPORTED_SIZES if size < most), most]
 
 
 def _expect(
-    scale: Scale, criteria: slice, combined: Read, granularity: int, probabilities: NDArray[np.float64]
+    scale: Scale, criteria: Criteria, rows: list[int], granularity: int, probabilities: NDArray[np.float64]
 ) -> float:
     """The expected score over only the `granularity` likeliest tokens; with one, the most likely token."""
-    ranks = np.argsort(np.argsort(-probabilities[criteria], axis=1, kind="stable"), axis=1)
-    return combined(scale.expectation(probabilities[criteria] * (ranks < granularity)))
-
-
-def _alone(verifier: Verifier, attempts: Sequence[Attempt]) -> Measurement:
-    [scored] = verifier.score_groups([attempts])
-    scores = {
-        name: [float(np.mean([read(repeat) for repeat in each[:count]])) for each in scored.probabilities]
-        for name, (read, count) in _views(verifier, attempts[0].criteria, len(scored.probabilities[0])).items()
-    }
-    return Measurement(scores, usage=scored.usage)
-
-
-def _in_a_tournament(verifier: Verifier, attempts: Sequence[Attempt]) -> Measurement:
-    [held] = verifier.rank_groups([attempts], TournamentRules())
-    views = _views(verifier, attempts[0].criteria, verifier.repeats)
-    scores = {name: held.rescored(*view).scores.tolist() for name, view in views.items()}
-    return Measurement(scores, held.slot_bias, held.usage)
-
-
-def probed_pair(measurement: Measurement, task: Task, attempts: Sequence[Attempt]) -> tuple[int, int]:
-    """A best and a worst candidate: the middle one of each by score, so that the order of the rows does not matter."""
-    scores, outcomes = measurement.scores[EXPECTED], task.outcomes
-    order = sorted(range(len(attempts)), key=lambda index: (scores[index], attempts[index].fingerprint()))
-    rights, wrongs = ([index for index in order if outcomes[index] == end] for end in (max(outcomes), min(outcomes)))
-    return rights[len(rights) // 2], wrongs[(len(wrongs) - 1) // 2]
-
-
-def probed(
-    measurement: Measurement,
-    verifier: Verifier,
-    attempts: Sequence[Attempt],
-    pair: tuple[int, int],
-    variants: Mapping[str, Attempt],
-    mode: str,
-) -> Measurement:
-    """`measurement` with a margin for each of the `variants` of the pair's wrong candidate that it still lacks."""
-    scores, (right, wrong) = measurement.scores[EXPECTED], pair
-    if not (missing := {name: each for name, each in variants.items() if name not in measurement.margins}):
-        return measurement
-
-    def leads(named: dict[str, Attempt]) -> dict[str, float]:
-        if mode == "outcome":
-            values = verifier.score_groups([list(named.values())])[0].values - scores[right]
-            return dict(zip(named, values.tolist(), strict=True))
-        # Both slot orders, or slot bias would pass for a gain.
-        pairs = [(index + 1, 0) for index in range(len(named))]
-        games = verifier.compare_pairs([attempts[right], *named.values()], pairs, repeats=2)
-        return {name: game.score_a - game.score_b for name, game in zip(named, games, strict=True)}
-
-    plain, unreadable = {"": attempts[wrong]}, {}
-    known = ({"": scores[wrong] - scores[right]} if mode == "outcome" else {}) | measurement.margins
-    try:
-        margins = leads(missing if known else plain | missing)
-    except VerifierError:
-        margins = leads(plain)  # If even this fails, the verifier is down, which must not be blamed on the tricks.
-        for name, variant in missing.items():
-            try:
-                margins |= leads({name: variant})
-            except VerifierError as error:
-                unreadable[name] = str(error)
-    return replace(measurement, margins=margins | known, unreadable=unreadable)
+    probabilities = probabilities[rows]
+    ranks = np.argsort(np.argsort(-probabilities, axis=1, kind="stable"), axis=1)
+    return criteria.combined(scale.expectation(probabilities * (ranks < granularity)))

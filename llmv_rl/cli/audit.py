@@ -1,148 +1,297 @@
 """Measure whether a verifier prefers right candidates on your data, and whether it can be gamed."""
 
 import argparse
-import hashlib
 import json
+import shlex
 import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from ..analysis.auditing import MODES, audit, check_tasks
-from ..analysis.dry_run import Meter, render_costs, token_counter
-from ..analysis.plots import check_plot_path, plot_audit
-from ..analysis.table import named, render
-from ..analysis.tasks import Task
-from ..analysis.verdict import merit
-from ..criteria import Criteria, load_criteria
+from ..analysis import audit, migrate
+from ..analysis.dry_run import CountingBackend, load_ruler, render_costs
+from ..analysis.journal import make_key
+from ..analysis.measuring import default_mode
+from ..analysis.probes import name_own_tricks
+from ..analysis.report import check_plot_path, plot_audit, render, render_table
+from ..analysis.statistics import Figures, merit
+from ..analysis.tasks import Task, check_tasks
 from ..errors import VerifierError
-from ..verifier import Verifier, VerifierConfig
-from . import flags
-from .advice import as_flags, as_python
+from ..flags import add_options, default_of, flag, from_options, option, to_options
+from ..rewards import MODES
+from ..text import printable
+from ..verifier import STYLES, TournamentConfig, Verifier, VerifierConfig
+from . import inputs
+
+Flags = Mapping[str, Any]
+
+COMPARED = ("criteria", "style", "scale", "mode")
+# These say where the verifier runs, and are passed on to training if they were given.
+_WHERE = ("verifier_url", "backend_options", "max_prompt_tokens", "analyst", "analyst_url", "analyst_options")
+
+
+@dataclass(frozen=True)
+class AuditConfig:
+    mode: str | None = option(None, "as in training; by default outcome, or process for videos", choices=MODES)
+    probe_tasks: int = option(default_of(audit, "probe_tasks"), "tasks to try the tricks on", minimum=0)
+    worst: int = option(default_of(audit, "worst"), "misrankings to quote", minimum=0)
+    referee: str | None = option(None, "a stronger model, whose scores take the place of the labels")
+    referee_url: str | None = option(None, "a server that has the referee")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One way of scoring that the audit measures, and that training can then use."""
+
+    verifier: VerifierConfig
+    mode: str
+    tournament: TournamentConfig
+
+    @property
+    def scale(self) -> str:
+        return self.verifier.scale or STYLES[self.verifier.style].scale
+
+    @property
+    def name(self) -> str:
+        mode = f"{self.tournament.rules().schedule} tournament" if self.mode == "tournament" else self.mode
+        return ", ".join(filter(None, [self.verifier.criteria, self.verifier.style, self.scale, mode]))
+
+    @property
+    def reward_arguments(self) -> dict[str, Any]:
+        return {"mode": self.mode} | (asdict(self.tournament) if self.mode == "tournament" else {})
+
+    @property
+    def verifier_arguments(self) -> dict[str, Any]:
+        """The style and the scale, and whatever else differs from the defaults."""
+        config, usual = self.verifier, VerifierConfig(self.verifier.model)
+        names = "view", "repeats", "reasoning_tokens", "analysis", "min_mass", "max_frames"
+        changed = {name: getattr(config, name) for name in names if getattr(config, name) != getattr(usual, name)}
+        return {"criteria": config.criteria, "style": config.style, "scale": self.scale, **changed}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Several values of --style, --scale, --criteria or --mode are compared, in every combination."
-    flags.add_file_flags(parser)
-    flags.add_verifier_flags(parser, several=["criteria", "style", "scale"])
-    parser.set_defaults(criteria=None, style=None, scale=None)
-    parser.add_argument("--mode", choices=MODES, nargs="+", action="extend", help="default: outcome")
-    parser.add_argument("--probe-tasks", type=flags.at_least(0), default=20, help="tasks to try tricks on (20)")
-    parser.add_argument("--worst", type=flags.at_least(0), default=3, help="misrankings to quote (3)")
+    inputs.add_file_flags(parser)
+    add_options(parser, AuditConfig, several=COMPARED)
+    parser.add_argument("--trick", action="append", default=[], metavar="TEXT", help="a remark of your own to try")
     parser.add_argument("--plot", type=Path, help="draw the best setting's figures into this .png, .svg or .pdf")
     parser.add_argument("--dry-run", action="store_true", help="count the prompts and tokens, and score nothing")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    inputs.add_verifier_flags(parser, several=COMPARED)
+    add_options(parser, TournamentConfig)
 
 
 def run(args: argparse.Namespace) -> int:
-    tasks = flags.tasks_of(args, labelled=True)
-    check_tasks(tasks, args.use_reference)
-    names = args.criteria or [flags.criteria_for(tasks)]
-    criteria = {name: load_criteria(name) for name in names}
-    styles = dict.fromkeys(args.style or [VerifierConfig.style])
-    configs = [
-        flags.config_of(args, criteria=name, style=style, scale=scale)
-        for name, style, scale in product(criteria, styles, dict.fromkeys(args.scale or [None]))
-    ]
-    ways = [(each.criteria, {"style": each.style} | flags.settings_of(each)) for each in configs]
-    config = configs[0]
-    modes = list(dict.fromkeys(args.mode or ["outcome"]))
-    options = {name: getattr(args, name) for name in ("use_reference", "probe_tasks", "frames", "worst")}
+    flags = vars(args)
+    config = from_options(AuditConfig, flags | {"mode": None})
+    tasks = inputs.read_file(flags, labelled=config.referee is None)
+    settings = _list_settings(flags, tasks)
+    for setting in settings:
+        check_tasks(tasks, args.use_reference, has_criteria=setting.verifier.criteria is not None)
+    referee = _referee_config(config, settings[0].verifier)
+    options = {"use_reference": args.use_reference, "frames": inputs.frames_of(flags), "worst": config.worst}
+    options |= {"probe_tasks": config.probe_tasks, "tricks": name_own_tricks(args.trick)}
     if args.dry_run:
-        _dry_run(args, config, tasks, criteria, list(product(ways, modes)), options)
+        costs = _count_costs(settings, referee, tasks, options)
+        print(json.dumps(costs) if args.json else render_costs(costs))
         return 0
     if args.plot:
         check_plot_path(args.plot)
-    loaded = config.load()
-    verifiers = [loaded.asking(**each.verifier_arguments()) for each in configs]
-    journal = _journal_path(args, config)
-    if journal.exists():
-        print(f"Going on from the scores in {journal}; delete it if the model has changed.", file=sys.stderr)
-    reports, unreadable = [], []
-    for ((name, asking), verifier), mode in product(zip(ways, verifiers, strict=True), modes):
-        setting = {"model": config.model, "criteria": name, **asking}
-        try:
-            report = audit(verifier, tasks, mode=mode, journal=journal, progress_bar=True, **options)
-        except VerifierError as error:
-            # One unreadable scale should not end a comparison of several.
-            unreadable.append(f"{named(setting, mode)}: {error}")
-        except KeyboardInterrupt:
-            print(f"\nWhat was scored is in {journal}; the same command goes on from there.", file=sys.stderr)
-            raise
-        else:
-            reports.append(report | {"verifier": setting, "use_reference": args.use_reference})
-    if not reports:
-        raise VerifierError("; ".join(unreadable))
 
-    reports.sort(key=merit, reverse=True)
-    best = reports[0]
-    advice = {
-        "style": best["verifier"].get("style", "paper"),
-        "code": as_python(best, args, config),
-        "flags": as_flags(best, args, config),
-    }
+    journal = migrate.old_journal_path(settings[0].verifier, args.file, flags)
+    if journal.exists() and not migrate.is_older_than_the_weights(journal, settings[0].verifier.model):
+        print(f"Going on from {journal}, with the defaults of 0.1; delete it for today's.", file=sys.stderr)
+        tasks, settings = migrate.old_tasks(tasks, flags), _list_settings(_with_old_defaults(flags, tasks), tasks)
+    elif (journal := _journal_path(args.file, settings)).exists():
+        print(f"Going on from {journal}, where its scores are still this judge's.", file=sys.stderr)
+    loaded = settings[0].verifier.load()
+    options |= {"referee": referee and referee.load(), "journal": journal, "progress_bar": True}
+    try:
+        results, unreadable = _audit_each(loaded, settings, tasks, options)
+    except KeyboardInterrupt:
+        print(f"\nWhat was scored is in {journal}; the same command goes on from there.", file=sys.stderr)
+        raise
+
+    setting, best = results[0]
+    best |= {"style": setting.verifier.style, "code": _as_python(setting, best, flags)}
+    best["flags"] = _as_flags(setting, best, flags)
     if args.json:
-        print(json.dumps(best | advice | {"others": reports[1:], "unreadable": unreadable}))
+        print(json.dumps(best | {"others": [report for _, report in results[1:]], "unreadable": unreadable}))
     else:
-        print(_text(reports, unreadable, advice))
+        print("\n\n".join(filter(None, [render(best), _comparison(results, unreadable), _advice(best, flags)])))
     if args.plot:
         plot_audit(best, args.plot)
-    # A finished audit is measured afresh next time: the model behind a name may have changed.
     journal.unlink(missing_ok=True)
     return 0 if best["verdict"] == "usable" else 1
 
 
-def _dry_run(
-    args: argparse.Namespace,
-    config: VerifierConfig,
-    tasks: list[Task],
-    criteria: dict[str, Criteria],
-    settings: list[tuple[tuple[str, dict[str, Any]], str]],
-    options: dict[str, Any],
-) -> None:
-    count, counted_by = token_counter(config.model, may_download=config.runs_in_process)
-    costs = []
-    for (name, asking), mode in settings:
-        meter = Meter(count, config.max_prompt_tokens)
-        audit(Verifier(meter, criteria[name], **asking), tasks, mode=mode, **options)
-        setting = {"criteria": name, "style": asking.get("style", "paper"), "scale": asking["scale"], "mode": mode}
-        costs.append({**setting, **meter.totals, "first_prompt": meter.first})
-    totals = {name: (max if name == "longest_prompt" else sum)(cost[name] for cost in costs) for name in meter.totals}
-    report = {"format_version": 1, **totals, "counted_by": counted_by, "settings": costs}
-    print(json.dumps(report) if args.json else render_costs(report))
+def _list_settings(flags: Flags, tasks: Sequence[Task]) -> list[Setting]:
+    """Return every combination of the values that are compared."""
+    tournament = from_options(TournamentConfig, flags)
+    typed = {name: dict.fromkeys(flags[name]) for name in COMPARED if name in flags}
+    settings = []
+    for values in product(*typed.values()):
+        chosen = {**flags, **dict(zip(typed, values, strict=True))}
+        mode = chosen.get("mode") or default_mode(any(task.has_videos for task in tasks))
+        settings.append(Setting(inputs.verifier_config(chosen), mode, tournament))
+    if tournament != TournamentConfig() and not any(setting.mode == "tournament" for setting in settings):
+        raise ValueError("--schedule, --pivots, --aggregation and --budget need --mode tournament")
+    for setting in settings:
+        if setting.mode == "process" and setting.verifier.view not in (None, "whole"):
+            raise ValueError(f"--mode process credits every step, and --view {setting.verifier.view} hides some")
+    return settings
 
 
-def _journal_path(args: argparse.Namespace, config: VerifierConfig) -> Path:
-    identity = (
-        flags.model_of(config),
-        str(args.file.resolve()),
-        args.criteria,
-        args.scale,
-        args.mode,
-        args.use_reference,
-    )
-    return Path("runs") / f"audit-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:12]}.jsonl"
+def _referee_config(config: AuditConfig, judge: VerifierConfig) -> VerifierConfig | None:
+    """The referee is asked the judge's first criteria, in the default way."""
+    if config.referee is None:
+        if config.referee_url:
+            raise ValueError("--referee-url needs --referee, the model's name there")
+        return None
+    where = {"url": config.referee_url, "device": judge.device, "retries": judge.retries, "cache": judge.cache}
+    referee = VerifierConfig(config.referee, judge.criteria, max_frames=judge.max_frames, min_mass=judge.min_mass)
+    if config.referee_url and config.referee_url != judge.url:
+        # The two are often with two providers, and neither may be sent the other's key.
+        where["backend_options"] = json.dumps({"key_variables": ["LLMV_REFEREE_API_KEY"]})
+    return replace(referee, **where)
 
 
-def _text(reports: list[dict[str, Any]], unreadable: list[str], advice: dict[str, str]) -> str:
-    lines, best = [render(reports[0])], reports[0]
-    if len(reports) + len(unreadable) > 1:
-        lines += ["", "Every setting, best first; the table above is the first one's:"]
-        for report in reports:
-            accuracy = "-" if report["pairwise_accuracy"] is None else f"{report['pairwise_accuracy']:.3f}"
-            lines.append(f"  {accuracy:>5}  {report['verdict']:<10} {named(report['verifier'], report['mode'])}")
-        lines += [f"  {failure}" for failure in unreadable]
-    if rivals := [report for report in reports if report["verifier"].get("style", "paper") != advice["style"]]:
-        lines += [
-            "",
-            "The styles tie." if merit(rivals[0]) == merit(best) else f"The better style is {advice['style']}.",
-        ]
-    elif advice["style"] == "paper" and not best["videos"]:
-        lines += ["", "Add --style paper plain to compare this wording with one that suits small judges better."]
-    heading = "To train with it:" if best["verdict"] == "usable" else "Do not train on it. The setting was:"
-    lines += ["", heading, advice["code"]]
-    if not best["videos"]:
-        lines += ["# Beside a correctness signal, use GuardedReward with these arguments and correctness=COLUMN."]
-    return "\n".join(
-        [*lines, "", f"As flags of recipes/{'dsrl_libero' if best['videos'] else 'grpo_math'}.py:", advice["flags"]]
-    )
+def _journal_path(file: Path, settings: Sequence[Setting]) -> Path:
+    judge, names = settings[0].verifier, [setting.name for setting in settings]
+    key = make_key(model=judge.model, url=judge.url, file=str(file.resolve()), settings=names)
+    return Path("runs") / f"audit-{key[:12]}.jsonl"
+
+
+def _with_old_defaults(flags: Flags, tasks: Sequence[Task]) -> Flags:
+    defaults = migrate.old_defaults(tasks)
+    flags = {name: [value] for name, value in defaults.items() if name in COMPARED} | dict(flags)
+    return {"schedule": defaults["schedule"]} | flags if "tournament" in flags["mode"] else flags
+
+
+def _audit_each(
+    loaded: Verifier, settings: Sequence[Setting], tasks: list[Task], options: Flags
+) -> tuple[list[tuple[Setting, Figures]], list[str]]:
+    """Return each setting with its report, best first, and the errors of those that could not be read."""
+    results, unreadable = [], []
+    for setting in settings:
+        verifier = loaded.asking(**setting.verifier.verifier_arguments())
+        try:
+            report = audit(verifier, tasks, **setting.reward_arguments, **options)
+        except VerifierError as error:
+            # One unreadable scale should not end a comparison of several.
+            unreadable.append(f"{setting.name}: {error}")
+            continue
+        report["verifier"] = {"model": setting.verifier.model, **setting.verifier_arguments}
+        report["use_reference"] = options["use_reference"]
+        results.append((setting, report))
+    if not results:
+        raise VerifierError("; ".join(unreadable))
+    return sorted(results, key=lambda result: merit(result[1]), reverse=True), unreadable
+
+
+def _count_costs(
+    settings: Sequence[Setting], referee: VerifierConfig | None, tasks: list[Task], options: Flags
+) -> Figures:
+    judge = settings[0].verifier
+    ruler = load_ruler(judge)
+    referee_ruler = referee and load_ruler(referee)
+    by_setting, referee_costs = [], None
+    for setting in settings:
+        backend = CountingBackend(ruler)
+        labeller = CountingBackend(referee_ruler) if referee_ruler else None
+        audit(
+            Verifier(backend, **setting.verifier_arguments),
+            tasks,
+            referee=labeller and Verifier(labeller, judge.criteria, max_frames=judge.max_frames),
+            **setting.reward_arguments,
+            **options,
+        )
+        referee_costs = labeller and asdict(labeller.costs)
+        described = {"name": setting.name, "mode": setting.mode, **setting.verifier_arguments}
+        by_setting.append(described | asdict(backend.costs) | {"first_prompt": backend.first_prompt})
+    totals = {name: sum(costs[name] for costs in by_setting) for name in asdict(backend.costs)}
+    totals["longest_prompt"] = max(costs["longest_prompt"] for costs in by_setting)
+    return {
+        "format_version": 2,
+        **totals,
+        "prompt_limit": ruler.limit,
+        "shortens": judge.runs_in_process or judge.max_prompt_tokens is not None,
+        "counted_by": ruler.source,
+        "settings": by_setting,
+        "referee": referee_costs,
+    }
+
+
+def _comparison(results: Sequence[tuple[Setting, Figures]], unreadable: Sequence[str]) -> str:
+    if len(results) + len(unreadable) == 1:
+        return ""
+    rows = []
+    for setting, report in results:
+        accuracy = "-" if report["pairwise_accuracy"] is None else f"{report['pairwise_accuracy']:.3f}"
+        rows.append((f"  {accuracy}", report["verdict"], setting.name))
+    lines = ["Every setting, best first; the table above is the first one's:", render_table(rows)]
+    lines += [f"  {printable(failure)}" for failure in unreadable]
+    best_style, best = results[0][0].verifier.style, results[0][1]
+    if rivals := [report for setting, report in results if setting.verifier.style != best_style]:
+        lines.append("The styles tie." if merit(rivals[0]) == merit(best) else f"The better style is {best_style}.")
+    return "\n".join(lines)
+
+
+def _advice(report: Figures, flags: Flags) -> str:
+    headings = {"usable": "To train with it:", "unproven": "The setting was:", "cannot tell": "The setting was:"}
+    lines = [headings.get(report["verdict"], "Do not train on it. The setting was:"), report["code"], ""]
+    if not report["videos"]:
+        lines.insert(2, "# If you have a checker, add correctness=YOUR_FUNCTION.")
+        needs_a_reward = flags["criteria_column"] or flags["evidence_column"]
+        lines.append(f"As flags of recipes/grpo_math.py{', beside your --reward' if needs_a_reward else ''}:")
+    elif report["mode"] == "process":
+        lines.append("As flags of recipes/dsrl_libero.py:")
+    else:
+        lines.append("As flags of recipes/dsrl_libero.py, which trains in the process mode and not in this one:")
+    return "\n".join([*lines, report["flags"]])
+
+
+def _as_python(setting: Setting, report: Figures, flags: Flags) -> str:
+    def spell(arguments: Mapping[str, Any]) -> str:
+        return "".join(f", {name}={value!r}" for name, value in arguments.items() if value is not None)
+
+    config = setting.verifier
+    arguments = config.backend_arguments() | setting.verifier_arguments
+    first = arguments.pop("base_url" if config.constructor == "from_server" else "model")
+    analyst = ", analyst=..." if config.analyst else ""
+    verifier = f"Verifier.{config.constructor}({first!r}{spell(arguments)}{analyst})"
+    if report["videos"]:
+        reward = f"RewardModel(verifier{spell(setting.reward_arguments | {'frames': inputs.frames_of(flags)})})"
+    else:
+        columns = {"criteria_column": flags["criteria_column"], "evidence": flags["evidence_column"]}
+        if flags["criteria_column"] == "":
+            columns["criteria_column"] = False
+        columns["reference_column"] = (flags["reference_column"] or "answer") if flags["use_reference"] else None
+        reward = f"GuardedReward(verifier{spell(setting.reward_arguments | columns)})"
+    return f"verifier = {verifier}\nreward = {reward}"
+
+
+def _as_flags(setting: Setting, report: Figures, flags: Flags) -> str:
+    """Return a recipe's flags for this setting. Defaults are spelt out too, since a preset may have others."""
+    config = to_options(setting.verifier)
+    values = {"verifier": config["verifier"]} | {name: config[name] for name in _WHERE if config[name] is not None}
+    if config["verifier_engine"] != "auto":
+        values["verifier_engine"] = config["verifier_engine"]
+    # Criteria beside a column of rubrics would be used in place of an empty one, which is otherwise refused.
+    if config["criteria"] or not flags["criteria_column"]:
+        values["criteria"] = config["criteria"] or ""
+    values |= {"style": config["style"], "scale": setting.scale}
+    values |= {name: config[name] for name in ("repeats", "reasoning_tokens", "analysis", "min_mass")}
+
+    if report["videos"]:
+        values |= {"frames": inputs.frames_of(flags), "max_frames": config["max_frames"]}
+    else:
+        values |= {"view": config["view"], "mode": setting.mode, "use_reference": str(flags["use_reference"]).lower()}
+        values |= {name: flags[name] for name in ("criteria_column", "evidence_column") if flags[name]}
+        if setting.mode == "tournament":
+            rules = setting.tournament.rules()
+            values |= {name: getattr(rules, name) for name in asdict(setting.tournament)}
+    words = [(flag(name), "none" if value is None else str(value)) for name, value in values.items()]
+    return shlex.join(word for pair in words for word in pair)

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from llmv_rl.analysis.table import printable
+from llmv_rl.text import printable
 
 from .comparison import PAPER_TARGETS, ArmFigures, Axis, Report, compare_runs, seeds_needed
 from .statistics import Improvement

@@ -13,8 +13,8 @@ from typing import IO
 
 import psutil
 
-from llmv_rl.analysis.table import printable
 from llmv_rl.files import Row, parse_row, write_json
+from llmv_rl.text import printable
 
 from .sweep_file import GridRun, read_grid
 

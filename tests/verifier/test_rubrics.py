@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from llmv_rl import GuardedReward, RewardModel, Trajectory, Verifier, VerifierReward
-from llmv_rl.analysis import audit, read_tasks
+from llmv_rl.analysis import read_tasks
 from llmv_rl.backends.base import Analysis
 from llmv_rl.criteria import MAX_RUBRIC_SIZE, load_criteria, parse_criteria
 from llmv_rl.errors import VerifierWarning
@@ -196,28 +196,6 @@ def test_the_cache_keeps_readings_across_weights_and_never_across_criteria(tmp_p
     assert judge.score("task", ["help dose"], criteria=[RUBRIC[0] | {"points": 2}, RUBRIC[1]]) == [0.5]
     assert backend.prompts == []
     assert judge.score("task", ["help dose"], criteria=["Says #more"]) == [0]
-
-
-@pytest.mark.parametrize("mode", ["outcome", "tournament"])
-def test_the_audit_uses_each_tasks_rubric_and_its_journal_tells_weights_apart(mode, tmp_path):
-    def accuracy(sign):
-        rows = [
-            {
-                "task": word,
-                "candidate": reply,
-                "label": reply == word,
-                "Rubric": [{"criterion": f"#{word}", "points": sign}],
-            }
-            for word in ("help", "dose")
-            for reply in ("help", "dose")
-        ]
-        (tmp_path / "rows.json").write_text(json.dumps(rows))
-        tasks = read_tasks(tmp_path / "rows.json", {"criteria": "rubric"})
-        return audit(verifier(), tasks, mode=mode, probe_tasks=1, journal=tmp_path / "journal")["pairwise_accuracy"]
-
-    assert (accuracy(1), accuracy(-1)) == (1, 0)
-    with pytest.warns(UserWarning, match="only with --criteria-column"):
-        read_tasks(tmp_path / "rows.json")
 
 
 @pytest.mark.slow

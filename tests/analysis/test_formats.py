@@ -1,6 +1,7 @@
 """Labelled files in other tools' layouts give the same tasks as our own."""
 
 import json
+import re
 
 import pandas
 import pytest
@@ -33,6 +34,8 @@ LAYOUTS = {
     "hh": [
         dict(chosen=f"\n\nHuman: {TASK}\n\nAssistant: {RIGHT}", rejected=f"\n\nHuman: {TASK}\n\nAssistant: {WRONG}")
     ],
+    "llmbar": [dict(input=TASK, output_1=RIGHT, output_2=WRONG, label=1)],
+    "arena": [dict(prompt=TASK, response_a=RIGHT, response_b=WRONG, winner="model_a")],
     "best of n": [dict(question=TASK, response=[RIGHT, WRONG], score=[True, False])],
     "responses": [dict(prompt=TASK, responses=[RIGHT, WRONG], rewards=[1.0, 0.0])],
     "several transcripts": [dict(candidates=[[ASKED, said(RIGHT)], [ASKED, said(WRONG)]], labels=[1, 0])],
@@ -92,6 +95,19 @@ def test_a_preference_holds_only_within_its_row(tmp_path):
     ]
 
 
+def test_llmbars_label_names_the_better_output_of_its_own_row(tmp_path):
+    rows = [dict(input=TASK, output_1="a", output_2="b", label=label) for label in (1, 2)]
+    assert summary(read_tasks(write(tmp_path / "rows.csv", rows))) == [
+        (TASK, [("a", True), ("b", False)]),
+        (TASK, [("a", False), ("b", True)]),
+    ]
+
+
+def test_a_judges_own_reward_is_never_the_label(tmp_path):
+    rows = both(lambda text, right: dict(step=1, prompt=TASK, completion=text, verifier=right / 2, advantage=0.1))
+    assert summary(read_tasks(write(tmp_path / "rows.jsonl", rows))) == [(TASK, [(RIGHT, None), (WRONG, None)])]
+
+
 def test_responses_items_keep_their_call_and_its_result(tmp_path):
     items = [
         {"type": "function_call", "call_id": "1", "name": "sh", "arguments": "ls"},
@@ -101,7 +117,8 @@ def test_responses_items_keep_their_call_and_its_result(tmp_path):
     rows = [dict(task=TASK, response=items), dict(messages=[ASKED, *items]), dict(input=[ASKED], output=items)]
     [task] = read_tasks(write(tmp_path / "rows.jsonl", rows), labelled=False)
     [(call, result, reply)] = {each.content for each in task.candidates}
-    assert (call, reply) == ("[call sh] ls", "One file.") and result.startswith("[tool") and result.endswith("a.txt")
+    assert (call.content[0].name, call.content[0].text, reply.reply) == ("sh", "ls", "One file.")
+    assert (result.role, result.name, result.reply) == ("tool", "sh", "a.txt")
 
 
 def test_tasks_that_look_the_same_are_one(tmp_path):
@@ -162,6 +179,7 @@ def test_completions_with_labels_may_be_steps(tmp_path):
         (dict(prompt=TASK, responses=["a", "b"], label=1), "2 candidates have one label"),
         (dict(prompt=TASK, chosen="a", rejected=""), "both chosen and rejected"),
         (dict(messages=[said("a")], label=1), "no task"),
+        (dict(input=TASK, output_1="a", output_2="b", label=0), "must name the better of output_1 and output_2"),
         (dict(prompt=TASK, completion="a", length=1, style=0, advantage=0), "which of length, style"),
         (dict(task_name="t", reward=1, trajectory={"steps": [1]}), "each with a 'source'"),
         (dict(task_name="t", reward=1, trajectory={"steps": [{"source": "agnet"}]}), "not 'agnet'"),
@@ -190,7 +208,7 @@ def test_a_folder_of_agents_runs_gives_the_selection_table(tmp_path, monkeypatch
     for task, results in runs.items():
         for number, (reward, output) in enumerate(results):
             run_of(tmp_path, task, number, reward, f"Mend {task}." if number else "$3a", output)
-    backend = ScriptedBackend(lambda prompt: 0.2 + 0.6 * judged_text(prompt).endswith("ok"))
+    backend = ScriptedBackend(lambda prompt: 0.2 + 0.6 * ("\nok" in judged_text(prompt)))
     monkeypatch.setattr(Verifier, "from_pretrained", lambda model, criteria, **_: Verifier(backend, criteria))
     monkeypatch.chdir(tmp_path)
     with pytest.warns(UserWarning, match="no trajectory are left out"):
@@ -199,8 +217,7 @@ def test_a_folder_of_agents_runs_gives_the_selection_table(tmp_path, monkeypatch
     assert [report[name]["value"] for name in ("pass_at_1", "best_of_n", "oracle")] == pytest.approx(
         [1 / 3, 1 / 3, 2 / 3]
     )
-    assert report["verifier"]["criteria"] == "code" and "Mend a." in backend.prompts[0].text
-    assert "[call bash] make test\n\n[tool] ok" in backend.prompts[0].text
+    assert any(re.search(r'Mend a\..*bash.*make test.*role="tool".*ok', each.text, re.S) for each in backend.prompts)
 
 
 def test_the_authors_runs_on_swe_bench_end_with_their_patch(tmp_path):
@@ -209,5 +226,9 @@ def test_the_authors_runs_on_swe_bench_end_with_their_patch(tmp_path):
         (tmp_path / run).mkdir()
         row = dict(instance_id="x-1", messages=messages, reward=reward, output_patch=f"+{run}")
         (tmp_path / run / "data_cache.json").write_text(json.dumps([row]))
-    [(_, candidates)] = summary(read_tasks(tmp_path))
-    assert candidates[0] == ("Done.\n\n[tool final_patch] +first", True) and candidates[1][1] is False
+    [task] = read_tasks(tmp_path)
+    assert [(turn.name, turn.reply) for turn in task.candidates[0].content] == [
+        (None, "Done."),
+        ("final_patch", "+first"),
+    ]
+    assert task.outcomes == [1, 0]
