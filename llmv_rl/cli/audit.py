@@ -28,8 +28,12 @@ from . import inputs
 Flags = Mapping[str, Any]
 
 COMPARED = ("criteria", "style", "scale", "mode")
-# These say where the verifier runs, and are passed on to training if they were given.
-_WHERE = ("verifier_url", "backend_options", "max_prompt_tokens", "analyst", "analyst_url", "analyst_options")
+# A preset may set any of these, so they are passed on to training even at their defaults.
+_ALWAYS_PASSED_ON = (
+    *("verifier", "verifier_url", "verifier_engine", "max_prompt_tokens"),
+    *("style", "repeats", "reasoning_tokens", "analysis", "min_mass"),
+)
+_PASSED_ON_IF_GIVEN = ("backend_options", "analyst", "analyst_url", "analyst_options")
 
 
 @dataclass(frozen=True)
@@ -269,21 +273,19 @@ def _as_python(setting: Setting, report: Figures, flags: Flags) -> str:
         if flags["criteria_column"] == "":
             columns["criteria_column"] = False
         columns["reference_column"] = (flags["reference_column"] or "answer") if flags["use_reference"] else None
-        reward = f"GuardedReward(verifier{spell(setting.reward_arguments | columns)})"
+        reward = f"VerifierReward(verifier{spell(setting.reward_arguments | columns)})"
     return f"verifier = {verifier}\nreward = {reward}"
 
 
 def _as_flags(setting: Setting, report: Figures, flags: Flags) -> str:
-    """Return a recipe's flags for this setting. Defaults are spelt out too, since a preset may have others."""
+    """Return a recipe's flags for this setting. An unset text is spelt '', and another value 'none'."""
     config = to_options(setting.verifier)
-    values = {"verifier": config["verifier"]} | {name: config[name] for name in _WHERE if config[name] is not None}
-    if config["verifier_engine"] != "auto":
-        values["verifier_engine"] = config["verifier_engine"]
+    values = {name: config[name] for name in _ALWAYS_PASSED_ON}
+    values |= {"verifier_url": config["verifier_url"] or "", "scale": setting.scale}
+    values |= {name: config[name] for name in _PASSED_ON_IF_GIVEN if config[name] is not None}
     # Criteria beside a column of rubrics would be used in place of an empty one, which is otherwise refused.
     if config["criteria"] or not flags["criteria_column"]:
         values["criteria"] = config["criteria"] or ""
-    values |= {"style": config["style"], "scale": setting.scale}
-    values |= {name: config[name] for name in ("repeats", "reasoning_tokens", "analysis", "min_mass")}
 
     if report["videos"]:
         values |= {"frames": inputs.frames_of(flags), "max_frames": config["max_frames"]}

@@ -46,6 +46,10 @@ def put_in_place(journal, words, model="m"):
     return Path(shutil.copy(journal, path))
 
 
+def read_report(capsys):
+    return json.loads(capsys.readouterr().out, parse_float=lambda text: round(float(text), 9)) | {"cost": None}
+
+
 def tasks_asked_about(backend):
     return {re.search(r"task (\d)", prompt.text)[1] for prompt in backend.prompts}
 
@@ -63,13 +67,13 @@ def test_an_audit_goes_on_with_the_defaults_that_began_it(journal, backend, caps
     words = [*COMMANDS[journal.stem].split(), "--json"]
     put_in_place(journal, words)
     main([*words, "--probe-tasks=0"])
-    resumed = json.loads(capsys.readouterr().out)
+    resumed = read_report(capsys)
     assert tasks_asked_about(backend) == {"2"}
 
     old_defaults = ["--style=paper", "--criteria=robot" if journal.stem == "videos" else "--criteria=math"]
     old_defaults += ["--schedule=pivot"] if journal.stem == "tournament" else ["--mode=outcome"]
     main([*words, *old_defaults, "--probe-tasks=0"])
-    assert resumed | {"cost": None} == json.loads(capsys.readouterr().out) | {"cost": None}
+    assert resumed == read_report(capsys)
 
 
 @pytest.mark.parametrize("release", ["49526e0", "3c97f8e"])

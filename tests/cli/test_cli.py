@@ -117,6 +117,8 @@ def test_the_printed_flags_and_code_reproduce_the_audited_setting(backend, capsy
     for preset in ("cpu", "gpu", "paper"):
         own_task = ["--reward=none", "--guard=true", "--train-data=rows.jsonl"] if "column" in flags else []
         settings = parse_settings(GrpoSettings, [f"--preset={preset}", *own_task, *shlex.split(report["flags"])])
+        assert settings.verifier.constructor == "from_pretrained"
+        assert settings.verifier.backend_arguments() == {"model": "m"}
         trained, printed = settings.verifier.load(), names["reward"].model
         assert (trained.settings, trained.scale) == (printed.verifier.settings, printed.verifier.scale)
         assert (settings.mode, settings.use_reference) == (printed.mode, "--use-reference" in flags)
