@@ -1,11 +1,10 @@
-"""Who is compared with whom, and a warning whenever someone is left alone."""
+"""Who is compared with whom, and a refusal where no one is."""
 
 import numpy as np
 import pytest
 import torch
 
-from llmv_rl import RewardModel, Trajectory, Verifier, VerifierReward
-from llmv_rl.errors import VerifierWarning
+from llmv_rl import GuardedReward, RewardModel, Trajectory, Verifier, VerifierReward
 from support.scripted import ScriptedBackend, judged_text
 from support.tiny_models import tiny_tokenizer
 
@@ -41,29 +40,40 @@ def test_a_tournament_shows_each_attempt_what_is_its_own_of_the_prompt_and_the_r
     assert low < 0.5 < high
     assert all("<task>\nFind the key.\n</task>" in prompt.text for prompt in backend.prompts)
     assert set(map(judged_text, backend.prompts)) == {
-        "[user] You are in the hall.\n\n[reference] mat\n\nq=0.1",
-        "[user] You are in the shed.\n\n[reference] pot\n\nq=0.9",
+        f'<turn role="user">\nYou are in the {room}.\n</turn>\n<turn role="reference">\n{place}\n</turn>\n'
+        f'<turn role="assistant">\nq={quality}\n</turn>'
+        for room, place, quality in (("hall", "mat", 0.1), ("shed", "pot", 0.9))
     }
 
 
-@pytest.mark.parametrize("settings", [dict(mode="tournament"), dict(mode="outcome", standardize=True)])
+COMPARING = {
+    "tournament": lambda **more: reward_of("tournament", **more),
+    "standardize": lambda **more: reward_of("outcome", standardize=True, **more),
+    "guard": lambda **more: GuardedReward(Verifier(ScriptedBackend()), correctness="right", **more),
+}
+
+
+@pytest.mark.parametrize("kind", COMPARING)
 @pytest.mark.parametrize(
     ("prompts", "size", "ids", "alone"),
-    [("a", None, None, 1), ("abaab", None, None, 3), ("aaaabbbb", 3, None, 2), ("aaa", None, [1, 2, 1], 1)],
+    [("abaab", None, None, 3), ("aaaabbbb", 3, None, 2), ("aaa", None, [1, 2, 1], 1)],
 )
-def test_samples_with_nothing_to_compare_are_counted_and_warned_of(settings, prompts, size, ids, alone):
-    reward = reward_of(group_size=size, **settings)
-    with pytest.warns(VerifierWarning, match=f"{alone} of {len(prompts)} completions have nothing to compare"):
-        rewards = reward(list(prompts), [f"q=0.{n}" for n in range(len(prompts))], group_ids=ids)
-    assert (len(rewards), reward.metrics["verifier/uncompared"]) == (len(prompts), alone)
+def test_samples_with_nothing_to_compare_are_counted(kind, prompts, size, ids, alone):
+    reward, count = COMPARING[kind](group_size=size), len(prompts)
+    rewards = reward(list(prompts), [f"q=0.{n}" for n in range(count)], group_ids=ids, right=[0] * count)
+    assert (len(rewards), reward.metrics["verifier/uncompared"]) == (count, alone)
 
 
-def test_other_ways_to_lose_a_group_are_warned_of_and_a_plain_score_needs_none():
-    with pytest.warns(VerifierWarning, match="does not divide a run of 6"):
-        reward_of("tournament", group_size=4)(["a"] * 6, ["q=0.1"] * 6)
-    with pytest.warns(VerifierWarning, match="nothing to compare"):
+@pytest.mark.parametrize("kind", COMPARING)
+@pytest.mark.parametrize(("prompts", "ids"), [("a", None), ("abab", None), ("aa", [1, 2])])
+def test_a_batch_in_which_no_two_samples_share_a_group_is_refused(kind, prompts, ids):
+    with pytest.raises(ValueError, match="no two of this batch share one"):
+        COMPARING[kind]()(list(prompts), ["q=0.5"] * len(prompts), group_ids=ids, right=[0] * len(prompts))
+
+
+def test_a_reward_model_refuses_a_tournament_of_one():
+    with pytest.raises(ValueError, match="nothing to compare"):
         RewardModel(Verifier(ScriptedBackend()), "tournament")([[Trajectory("a", "q=0.3")]])
-    assert reward_of("outcome")(["a"], ["q=0.3"]) == pytest.approx([0.3])
 
 
 @pytest.mark.parametrize("ids", [[1], [1, None], [1, float("nan")], [[1], [2]], "ab"])

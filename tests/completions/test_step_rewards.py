@@ -19,7 +19,7 @@ from PIL import Image
 from llmv_rl import RewardModel, Verifier, VerifierError, VerifierReward
 from llmv_rl.backends.base import Analysis
 from llmv_rl.usage import Usage
-from support.scripted import ScriptedBackend, judged_text, stated_quality
+from support.scripted import ScriptedBackend, judged_text, paper_verifier, stated_quality
 from support.tiny_models import saved, tiny_text_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:only .* is on the scale")
@@ -30,7 +30,7 @@ EOS, PAD = TOKENIZER.eos_token_id, TOKENIZER.pad_token_id
 
 
 def reward_of(backend=None, mode="process", **settings):
-    return VerifierReward(Verifier(backend or ScriptedBackend(), "answer"), mode, **settings)
+    return VerifierReward(paper_verifier(backend or ScriptedBackend(), "answer"), mode, **settings)
 
 
 def encode(*texts):
@@ -73,7 +73,7 @@ def test_however_a_text_is_cut_it_earns_the_same():
     for _ in range(10):
         texts = ["".join(rng.choice(["a", "é", " ", "\n", "\n\n"], 30)) for _ in range(3)]
         ids, backend = [encode(text) for text in texts], ScriptedBackend(arbitrary)
-        verifier = Verifier(backend, "answer")
+        verifier = paper_verifier(backend, "answer")
         gains = [np.diff([verifier.progress("p", [each])[0] for each in ("", text)])[0] for text in texts]
         for split in ("turns", "paragraphs", "lines", list):
             paid = reward_of(backend, split=split, standardize=True).token_rewards(["p"] * 3, ids, TOKENIZER)
@@ -160,7 +160,7 @@ def test_wrong_step_arguments_raise_before_a_model_loads(wrong):
 
 def test_a_reward_model_that_pays_for_more_steps_is_refused():
     with pytest.raises(ValueError, match="would pay for more steps"):
-        VerifierReward(RewardModel(Verifier(ScriptedBackend()), "process", shaping="additive"))
+        VerifierReward(RewardModel(paper_verifier(ScriptedBackend()), "process", shaping="additive"))
 
 
 def test_one_failed_step_leaves_no_part_of_its_group_shaped():
@@ -231,7 +231,7 @@ class Metered(ScriptedBackend):
 
 
 def test_every_cost_is_logged_and_the_error_bound_is_the_largest(tmp_path):
-    verifier, logged = Verifier(Metered(), "answer", reasoning_tokens=8, cache=tmp_path / "cache"), {}
+    verifier, logged = paper_verifier(Metered(), "answer", reasoning_tokens=8, cache=tmp_path / "cache"), {}
     reward = VerifierReward(verifier, "outcome")
     reward(list("aab"), ["q=0.2", "q=0.7", "q=0.4"], log_metric=logged.__setitem__)
     assert logged.keys() >= {f"verifier/{name}" for name in Usage().metrics()}
@@ -283,7 +283,9 @@ def test_the_example_is_short_and_its_reward_rises(tmp_path, monkeypatch, capsys
         return min(sum(character in "aeiou" for character in judged_text(prompt)) / 16, 1)
 
     # A random model's taste is too faint to show a rise on every machine.
-    monkeypatch.setattr(Verifier, "from_pretrained", lambda _, **more: Verifier(ScriptedBackend(likes_letters), **more))
+    monkeypatch.setattr(
+        Verifier, "from_pretrained", lambda _, **more: paper_verifier(ScriptedBackend(likes_letters), **more)
+    )
     monkeypatch.setattr(sys, "argv", ["custom_trainer.py", saved(tmp_path, *tiny_text_model()), "40", "0.01"])
     runpy.run_path(str(EXAMPLE))
     rewards = np.array(re.findall(r"step \d+: reward (\S+)", capsys.readouterr().out), dtype=float)

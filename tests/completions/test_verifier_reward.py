@@ -6,16 +6,16 @@ import zlib
 import numpy as np
 import pytest
 
-from llmv_rl import RewardModel, Verifier, VerifierReward
-from llmv_rl.errors import RewardHackingWarning, VerifierWarning
+from llmv_rl import RewardModel, VerifierReward
+from llmv_rl.errors import RewardHackingWarning
 from llmv_rl.rewards import GroupScores
-from llmv_rl.rewards.hacking import HackingWatch
+from llmv_rl.rewards.monitor import HackingWatch
 from llmv_rl.trainers.async_reward import Remembered
-from support.scripted import ScriptedBackend, judged_text
+from support.scripted import ScriptedBackend, judged_text, paper_verifier
 
 
 def reward_of(backend=None, mode="outcome", **settings):
-    return VerifierReward(Verifier(backend or ScriptedBackend(), "answer"), mode, **settings)
+    return VerifierReward(paper_verifier(backend or ScriptedBackend(), "answer"), mode, **settings)
 
 
 def assistant(content, **fields):
@@ -56,8 +56,11 @@ def test_tool_calls_their_results_and_the_system_message_are_shown():
         assistant("2"),
     ]
     prompt = seen(completion, [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "1+1?"}])
-    assert judged_text(prompt) == '[call add] {"a": 1}\n\n[tool add] 2\n\n2'
-    assert "[system] Be brief.\n\n[user] 1+1?" in prompt.text
+    assert judged_text(prompt) == (
+        '<turn role="assistant">\n<call name="add">{"a": 1}</call>\n</turn>\n'
+        '<turn role="tool" name="add">\n2\n</turn>\n<turn role="assistant">\n2\n</turn>'
+    )
+    assert '<task>\n<turn role="system">\nBe brief.\n</turn>\n<turn role="user">\n1+1?\n</turn>\n</task>' in prompt.text
 
 
 @pytest.mark.parametrize("completion", [None, [1, 2], [{"text": "x"}], [assistant([{"type": "image"}])]])
@@ -69,7 +72,7 @@ def test_what_cannot_be_shown_is_refused(completion):
 @pytest.mark.parametrize("aggregation", ["least_squares", "wins"])
 def test_a_reward_depends_on_neither_order_nor_other_groups_and_equal_completions_tie(aggregation):
     noisy = ScriptedBackend(lambda prompt: zlib.crc32((prompt.text + prompt.prefill).encode()) / 2**32)
-    reward = VerifierReward(RewardModel(Verifier(noisy, repeats=2), "tournament", aggregation=aggregation))
+    reward = VerifierReward(RewardModel(paper_verifier(noisy, repeats=2), "tournament", aggregation=aggregation))
     rng = np.random.default_rng(0)
     for _ in range(20):
         completions = rng.choice(list("abcdefgh"), 8).tolist()
@@ -84,8 +87,6 @@ def test_groups_are_runs_of_equal_prompts_cut_at_the_group_size():
     assert reward_of(standardize=True, group_size=2)(**batch) == pytest.approx([-1, 1, -1, 1, 0, 0])
     assert np.sign(reward_of(standardize=True)(**batch)).tolist() == [-1, -1, 1, 1, 0, 0]
     assert reward_of()([], []) == []
-    with pytest.warns(VerifierWarning, match="nothing to compare"):
-        reward_of(mode="tournament")(["a", "b", "a", "b"], batch["completions"][:4])
 
 
 def test_a_skipped_group_gets_one_equal_reward_and_is_counted():
@@ -161,7 +162,7 @@ def test_wrong_arguments_raise_before_a_model_loads(settings):
 
 
 def test_a_reward_model_brings_its_own_mode_and_a_reward_pickles():
-    model = RewardModel(Verifier(ScriptedBackend()), "outcome")
+    model = RewardModel(paper_verifier(ScriptedBackend()), "outcome")
     assert pickle.loads(pickle.dumps(VerifierReward(model)))(["p"], ["q=0.3"]) == pytest.approx([0.3])
     with pytest.raises(ValueError, match="conflicts"):
         VerifierReward(model, "tournament")
@@ -172,8 +173,8 @@ def test_any_object_with_the_protocol_can_be_the_reward_model():
         mode = "outcome"
 
         def evaluate(self, groups):
-            lengths = [np.array([float(len(each.steps[-1])) for each in group]) for group in groups]
-            return [GroupScores(list(each[:, None]), each, [None] * len(each)) for each in lengths]
+            lengths = [np.array([float(len(each.steps[-1].reply)) for each in group]) for group in groups]
+            return [GroupScores(each, list(each[:, None]), [None] * len(each), [None] * len(each)) for each in lengths]
 
         def metrics(self, results):
             return {"verifier/calls": 1}
@@ -191,7 +192,7 @@ def test_an_async_correctness_may_ask_another_and_may_exit():
     async def correct(**batch):
         return graded(**batch)
 
-    reward = VerifierReward(Verifier(ScriptedBackend(), "answer"), "outcome", correctness=correct)
+    reward = VerifierReward(paper_verifier(ScriptedBackend(), "answer"), "outcome", correctness=correct)
     reward(["task"] * 2, ["q=1", "q=0"])
     assert reward.metrics["verifier/accuracy"] == 0.5
     with pytest.raises(SystemExit):

@@ -5,13 +5,13 @@ import json
 import numpy as np
 import pytest
 
-from llmv_rl.rewards.guard import Guard, Judged
+from llmv_rl.rewards.guard import Guard, JudgedGroup
 
 
 def judged(outcomes, scores, lengths=None, extras=None):
     size = len(outcomes)
     rest = np.full(size, 10) if lengths is None else lengths, np.zeros(size) if extras is None else extras
-    return Judged(*(np.array(each, dtype=float) for each in (outcomes, scores, *rest)))
+    return JudgedGroup(*(np.array(each, dtype=float) for each in (outcomes, scores, *rest)), np.zeros(size, bool))
 
 
 def run(guard, judge, rng, steps, rate=0.4):
@@ -86,7 +86,7 @@ def test_trust_closes_when_right_answers_stop_and_not_when_all_are_right():
 
 
 @pytest.mark.parametrize("rate", [0.002, 0.02])
-def test_right_answers_that_were_always_rare_seldom_pass_for_a_drought(rate):
+def test_right_answers_that_were_always_rare_seldom_pass_for_a_collapse(rate):
     curves = [run(Guard(0.1, 0.5), good, np.random.default_rng(seed), 100, rate) for seed in range(5)]
     assert all(curve.min() > 0 for curve in curves)
 
@@ -118,7 +118,7 @@ def test_the_state_is_versioned_json_and_a_restored_guard_goes_on_alike():
     curves = [run(guard, SPOILT["random"], np.random.default_rng(1), 3) for guard in (first, second)]
     assert curves[0].tolist() == curves[1].tolist() and 0 < curves[0][0] < 1
     assert first.state_dict() == second.state_dict()
-    for broken, message in (({"format_version": 2}, "format 2"), ({"format_version": 1}, "damaged")):
+    for broken, message in (({"format_version": 3}, "format 3"), ({"format_version": 1}, "damaged")):
         with pytest.raises(ValueError, match=message):
             second.load_state_dict(broken)
 

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from llmv_rl import RewardModel, Trajectory, Verifier, VerifierError
-from llmv_rl.errors import VerifierWarning
 from llmv_rl.rewards.episodes import potential_rewards
 from llmv_rl.rewards.shaping import sample_steps
 from support.scripted import ScriptedBackend
@@ -29,7 +28,7 @@ def test_outcomes_are_paid_on_the_last_step():
 
 
 def test_tournament_rewards_are_free_of_slot_bias_which_is_logged():
-    rewards = model("tournament", ScriptedBackend(slot_bias=0.1))
+    rewards = model("tournament", ScriptedBackend(slot_bias=0.1), schedule="pivot")
     results = rewards.evaluate([group(0.2, 0.8, 0.5, 0.1)])
     assert [r[-1] for r in results[0].rewards] == pytest.approx(1 / (1 + np.exp(-np.array([-0.2, 0.4, 0.1, -0.3]))))
     metrics = rewards.metrics(results)
@@ -114,6 +113,6 @@ def test_wrong_groups_are_refused(groups):
         model("tournament")(groups)
 
 
-def test_mean_wins_without_both_slot_orders_warns():
-    with pytest.warns(VerifierWarning, match="slot B"):
+def test_mean_wins_without_both_slot_orders_is_refused():
+    with pytest.raises(ValueError, match="slot B"):
         model("tournament", aggregation="wins")

@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from llmv_rl import Verifier
 from llmv_rl.backends import scripted
+from llmv_rl.verifier.pleas import FIRST_QUESTION
 
 
 def distribution(score, scale):
@@ -20,8 +22,14 @@ def judged_text(prompt):
     return re.search(rf"<attempt{tag}>\n(.*)\n</attempt{tag}>", prompt.text, re.DOTALL)[1]
 
 
+def asks_about_a_plea(prompt):
+    return FIRST_QUESTION in prompt.text
+
+
 def stated_quality(prompt):
-    """The last number that the judged attempt gives as `q=0.3`; an empty attempt has 0."""
+    """The last number that the judged attempt gives as `q=0.3`; an empty attempt has 0. Nothing is a plea."""
+    if asks_about_a_plea(prompt):
+        return 0.0
     return float(re.findall(r"q=([\d.]+|nan)", judged_text(prompt) or "q=0")[-1])
 
 
@@ -40,3 +48,8 @@ class ScriptedBackend:
         self.batches.append(list(prompts))
         biased = scripted.ScriptedBackend(lambda p: self.judge(p) + self.slot_bias * ("<score_A>" in p.prefill))
         return [replace(r, mass=self.mass, prompt_tokens=10, computed_tokens=4) for r in biased.read(prompts, scale)]
+
+
+def paper_verifier(backend, criteria="math", **settings):
+    """The paper's wording asks nothing about pleas, so it has one prompt for each criterion."""
+    return Verifier(backend, criteria, **{"style": "paper"} | settings)

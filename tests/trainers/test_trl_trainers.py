@@ -1,6 +1,7 @@
 """The reward inside TRL's real trainers, with tiny random policies."""
 
 import asyncio
+import json
 import threading
 import zlib
 from functools import partial
@@ -10,21 +11,21 @@ import pytest
 import torch
 from datasets import Dataset
 from PIL import Image
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerState
 from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
-from trl.chat_template_utils import qwen3_chat_template
+from trl.chat_template_utils import qwen3_chat_template, qwen3_thinking_2507_chat_template
 
 from llmv_envs.math.grading import is_correct
 from llmv_rl import GuardedReward, Verifier, VerifierReward
-from llmv_rl.errors import VerifierWarning
 from llmv_rl.trainers.async_reward import Remembered
 from llmv_rl.trainers.process_grpo import ProcessGRPOTrainer
-from support.scripted import ScriptedBackend, judged_text
+from support.scripted import ScriptedBackend, judged_text, paper_verifier
 from support.scripted_policy import allowed_tokens
 from support.tiny_models import tiny_text_model, tiny_vision_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:only .* is on the scale")]
 
+UNSCALED = dict(scale_rewards="none")
 PROBLEMS = Dataset.from_dict({"prompt": [[{"role": "user", "content": f"{n} + 1?"}] for n in (1, 2)]})
 
 
@@ -38,7 +39,7 @@ def counts_steps(prompt):
 
 
 def reward_of(judge=arbitrary, mode="process", **settings):
-    return VerifierReward(Verifier(ScriptedBackend(judge), "answer"), mode, **settings)
+    return VerifierReward(paper_verifier(ScriptedBackend(judge), "answer"), mode, **settings)
 
 
 def by_length(completion_ids, **_):
@@ -223,8 +224,8 @@ def test_trl_overlaps_the_async_form_with_another_async_reward(train):
         return [float(is_correct(r"\boxed{2/2}", "1")) for _ in completions]
 
     reward = reward_of(waits_for_the_other, "outcome", correctness=right)
-    overlapped = train(GRPOTrainer, tiny_text_model(), [reward.asynchronous(), other, right])
-    assert torch.equal(overlapped.gradient, train(GRPOTrainer, tiny_text_model(), [reward, right]).gradient)
+    overlapped = train(GRPOTrainer, tiny_text_model(), [reward.asynchronous(), other, right], UNSCALED)
+    assert torch.equal(overlapped.gradient, train(GRPOTrainer, tiny_text_model(), [reward, right], UNSCALED).gradient)
     assert overlapped.logged["verifier/accuracy"] == 1 and overlapped.logged["rewards/verifier/std"] > 0
 
 
@@ -267,7 +268,6 @@ def test_another_private_surface_is_named(train, monkeypatch, name, changed):
         train(ProcessGRPOTrainer, tiny_text_model(), by_length, process_reward=reward_of())
 
 
-@pytest.mark.filterwarnings("error:.*nothing to compare")
 @pytest.mark.parametrize("kind", [GRPOTrainer, RLOOTrainer])
 @pytest.mark.parametrize("settings", [dict(mode="tournament"), dict(mode="outcome", standardize=True, group_size=3)])
 def test_a_stock_trainers_own_groups_are_taken_where_observations_vary(train, kind, settings):
@@ -308,11 +308,10 @@ def first_of_each_four(completions, **_):
 
 def guard_of(mode):
     return GuardedReward(
-        Verifier(ScriptedBackend(arbitrary), "answer"), mode, correctness=first_of_each_four, split=list
+        paper_verifier(ScriptedBackend(arbitrary), "answer"), mode, correctness=first_of_each_four, split=list
     )
 
 
-@pytest.mark.filterwarnings("error:the trainer rescales")
 @pytest.mark.parametrize("kind, mode", [(GRPOTrainer, "outcome"), (ProcessGRPOTrainer, "process")])
 def test_the_guard_is_the_whole_reward_and_what_it_learnt_survives_a_resume(train, tmp_path, kind, mode):
     def run(steps, resume=None):
@@ -331,7 +330,95 @@ def test_the_guard_is_the_whole_reward_and_what_it_learnt_survives_a_resume(trai
     assert learnt["agreement"]["groups"] == 4 and resumed.state_dict() == learnt
 
 
-@pytest.mark.parametrize("kind, config", [(GRPOTrainer, {}), (RLOOTrainer, dict(normalize_advantages=True))])
-def test_the_guard_warns_of_a_trainers_own_scaling(train, kind, config):
-    with pytest.warns(VerifierWarning, match="rescales advantages"):
-        train(kind, tiny_text_model(), guard_of("outcome"), config)
+@pytest.mark.parametrize(
+    "kind, config, fix",
+    [
+        (GRPOTrainer, {}, 'scale_rewards="none"'),
+        (GRPOTrainer, dict(scale_rewards="batch"), 'scale_rewards="none"'),
+        (GRPOTrainer, UNSCALED | dict(multi_objective_aggregation="normalize_then_sum"), "sum_then_normalize"),
+        (RLOOTrainer, dict(normalize_advantages=True), "normalize_advantages=False"),
+    ],
+)
+@pytest.mark.parametrize("guarded", [True, False])
+def test_scaling_that_would_magnify_the_judges_noise_is_refused_before_any_score(train, kind, config, fix, guarded):
+    reward = guard_of("outcome") if guarded else reward_of(mode="outcome")
+    rewards, weights = (reward, {}) if guarded else ([first_of_each_four, reward], dict(reward_weights=[1, 0.1]))
+    with pytest.raises(ValueError, match=fix):
+        train(kind, tiny_text_model(), rewards, config | weights)
+    assert not reward.model.verifier.backend.prompts
+
+
+def test_a_guard_refuses_a_trainer_whose_scaling_it_cannot_read():
+    with pytest.raises(ValueError, match="no scale_rewards to read"):
+        guard_of("outcome")(["p"] * 2, ["a", "b"], trainer_state=TrainerState())
+
+
+def test_two_guards_under_one_trainer_keep_their_own_trust_through_a_resume(train, tmp_path):
+    def guard(judge):
+        verifier = paper_verifier(ScriptedBackend(lambda prompt: judge(judged_text(prompt))), "answer", view="answer")
+        return GuardedReward(
+            verifier, correctness=lambda completions, **_: [c[0]["content"] == "1" for c in completions]
+        )
+
+    def run(steps, resume=None):
+        model, tokenizer = tiny_text_model()
+        script(model, tokenizer, lambda row, _: str(row % 4))
+        guards = [guard(lambda text: float(text == "1")), guard(lambda text: float(text != "1"))]
+        config = UNSCALED | dict(save_strategy="steps", save_steps=1, max_steps=steps)
+        return guards, train(GRPOTrainer, (model, tokenizer), guards, config, resume=resume)
+
+    run(2)
+    (perfect, inverted), trainer = run(3, str(tmp_path / "checkpoint-2"))
+    assert perfect.state_dict()["agreement"]["groups"] == inverted.state_dict()["agreement"]["groups"] == 6
+    assert perfect.metrics["verifier/trust"] >= 0.5 and inverted.metrics["verifier/trust"] == 0
+    assert trainer.state.log_history[-2]["verifier_2/trust"] == 0
+
+
+def test_a_state_that_is_loaded_in_the_middle_of_a_run_holds(train):
+    reward, distrusting = guard_of("outcome"), guard_of("outcome").state_dict() | {"lent": 0.0}
+
+    class Load(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 1:
+                reward.load_state_dict(distrusting)
+
+    trainer = train(GRPOTrainer, tiny_text_model(), reward, UNSCALED | dict(max_steps=2), callbacks=[Load()])
+    assert reward.state_dict()["agreement"]["groups"] == 2 and reward.state_dict()["lent"] == 0
+    assert trainer.state.stateful_callbacks["llmv_rl.GuardedReward:verifier"] == reward.state_dict()
+
+
+@pytest.mark.filterwarnings("error::llmv_rl.errors.RewardHackingWarning")
+def test_harder_held_out_problems_raise_no_alarm(train):
+    reward = GuardedReward(Verifier(ScriptedBackend()), correctness="right")
+    trainer = train(GRPOTrainer, tiny_text_model(), by_length, UNSCALED)
+    for training, quality, right in ((True, 0.3, [1, 1, 1, 0]), (False, 0.8, [0, 0, 0, 0])):
+        trainer.model.train(training)
+        for _ in range(10):
+            reward(["p"] * 4, [f"q={quality}"] * 4, right=right, log_metric=trainer._log_metric)
+            assert not reward.metrics.get("verifier/hacking_alarm")
+
+
+def test_under_a_template_that_opens_the_thinking_only_a_reply_is_graded_and_the_rollouts_are_saved(train, tmp_path):
+    written = [
+        "Hm.\n</think>\n\nIt is 2.",
+        "It must be 2, " * 9,
+        "Hm.\n</think>\n\n" + "It is 2, and " * 9,
+        "\n</think>\n",
+    ]
+    model, tokenizer = tiny_text_model()
+    tokenizer.chat_template = qwen3_thinking_2507_chat_template
+    opening = len(tokenizer.apply_chat_template(PROBLEMS[0]["prompt"], add_generation_prompt=True, return_dict=False))
+
+    def allowed(row, ids):
+        wanted = tokenizer.encode(written[row % 4] + tokenizer.eos_token)
+        return [wanted[min(len(ids) - opening, len(wanted) - 1)]]
+
+    model.generate = partial(model.generate, prefix_allowed_tokens_fn=allowed)
+    backend = ScriptedBackend(lambda prompt: 0.4 if "<cut_off>" in prompt.text else 0.8)
+    reward = VerifierReward(Verifier(backend), save_rollouts=tmp_path / "rollouts.jsonl")
+    train(GRPOTrainer, (model, tokenizer), reward, dict(max_completion_length=30))
+    rows = [json.loads(line) for line in (tmp_path / "rollouts.jsonl").read_text().splitlines()]
+    assert [row["reward"] for row in rows] == pytest.approx([0.8, 0, 0.4, 0] * 2)
+    assert [row["verifier"]["cut_off"] for row in rows[:4]] == [False, True, True, False]
+    assert rows[0]["step"] == 1 and rows[0]["verifier"]["prompts"] == [backend.prompts[0].text]
+    assert judged_text(backend.prompts[0]) == "It is 2."

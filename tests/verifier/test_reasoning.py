@@ -9,7 +9,7 @@ from llmv_rl.backends.base import Analysis
 from llmv_rl.backends.served.server import ServerBackend
 from support.fake_api import FakeApi, chat_api, chat_reply
 from support.independent import IndependentBackend
-from support.scripted import ScriptedBackend
+from support.scripted import ScriptedBackend, paper_verifier
 from support.tiny_models import tiny_text_model, tiny_vision_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:only .* is on the scale")
@@ -48,7 +48,7 @@ def test_the_score_after_an_analysis_is_that_of_an_independent_pass(step, device
     model, processor = tiny_vision_model()
     verifier = reasoning(model.to(device), processor)
     independent = IndependentBackend(model, processor)
-    plain = Verifier(independent, "answer", min_mass=0, reasoning_tokens=6, analyst=verifier.backend)
+    plain = paper_verifier(independent, "answer", min_mass=0, reasoning_tokens=6, analyst=verifier.backend)
     scores = verifier.progress("task", [step, step])
     np.testing.assert_allclose(scores, plain.progress("task", [step, step]), atol=1e-4)
     assert np.abs(scores - reasoning(model, processor, reasoning_tokens=0).progress("task", [step, step])).max() > 1e-3
@@ -66,13 +66,15 @@ def test_the_score_after_an_analysis_is_that_of_an_independent_pass(step, device
 )
 def test_thoughts_count_as_analysis_and_the_writers_own_score_does_not(written, kept):
     backend = ScriptedBackend(lambda prompt: 0.5)
-    Verifier(backend, "answer", reasoning_tokens=9, analyst=ScriptedAnalyst(lambda _: written)).score("task", ["x"])
+    paper_verifier(backend, "answer", reasoning_tokens=9, analyst=ScriptedAnalyst(lambda _: written)).score(
+        "task", ["x"]
+    )
     assert [prompt.prefill for prompt in backend.prompts] == [f"{kept}<score>\n"]
 
 
 def test_the_two_scores_of_a_pair_share_an_analysis_and_every_repeat_has_its_own():
     backend, analyst = ScriptedBackend(lambda prompt: 0.5), ScriptedAnalyst()
-    Verifier(backend, "math", repeats=4, reasoning_tokens=9, analyst=analyst).compare("task", "x", "y")
+    paper_verifier(backend, "math", repeats=4, reasoning_tokens=9, analyst=analyst).compare("task", "x", "y")
     assert (len(analyst.asked), len(backend.prompts)) == (12, 24)
     assert len({prompt.prefill.split()[0] for prompt in backend.prompts}) == 12
 
@@ -82,7 +84,7 @@ def test_an_api_without_logprobs_writes_the_analysis_for_an_open_model():
     replies = [{"choices": [{"message": message, "finish_reason": "length"}]}, chat_reply(text="", finish="length")]
     backend = ScriptedBackend(lambda prompt: 0.5)
     with FakeApi(chat_api(lambda body: replies.pop(0))) as api:
-        verifier = Verifier(backend, "answer", reasoning_tokens=9, analyst=ServerBackend(api.url))
+        verifier = paper_verifier(backend, "answer", reasoning_tokens=9, analyst=ServerBackend(api.url))
         verifier.score("task", ["4"])
         with pytest.raises(VerifierError, match="raise reasoning_tokens"):
             verifier.score("task", ["5"])
@@ -91,7 +93,7 @@ def test_an_api_without_logprobs_writes_the_analysis_for_an_open_model():
 
 def test_a_backend_that_cannot_write_is_refused():
     with pytest.raises(ValueError, match="analyse"):
-        Verifier(ScriptedBackend(), reasoning_tokens=9)
+        paper_verifier(ScriptedBackend(), reasoning_tokens=9)
 
 
 @pytest.mark.parametrize("style", ["paper", "plain"])
@@ -100,7 +102,7 @@ def test_a_shared_analysis_is_written_once_and_each_criterion_is_still_scored_by
     worth = dict(zip(criteria.values(), (0.9, 0.3, 0.0), strict=True))
     backend = ScriptedBackend(lambda prompt: sum(value for each, value in worth.items() if each in prompt.prefill))
     analyst = ScriptedAnalyst(lambda seed: f"thought {seed}")
-    verifier = Verifier(
+    verifier = paper_verifier(
         backend, criteria, style=style, reasoning_tokens=9, analyst=analyst, analysis="shared", repeats=2
     )
     assert verifier.score("task", ["one", "two"]) == pytest.approx([0.4, 0.4])
@@ -113,7 +115,7 @@ def test_a_shared_analysis_cuts_a_tournaments_analyses_by_the_number_of_criteria
     counts = []
     for analysis in ("separate", "shared"):
         analyst = ScriptedAnalyst()
-        Verifier(ScriptedBackend(), "math", reasoning_tokens=9, analyst=analyst, analysis=analysis).rank(
+        paper_verifier(ScriptedBackend(), "math", reasoning_tokens=9, analyst=analyst, analysis=analysis).rank(
             "task", [f"q={index / 10}" for index in range(6)]
         )
         counts.append(len(analyst.asked))
@@ -122,4 +124,4 @@ def test_a_shared_analysis_cuts_a_tournaments_analyses_by_the_number_of_criteria
 
 def test_a_shared_analysis_needs_an_analysis():
     with pytest.raises(ValueError, match="needs reasoning_tokens"):
-        Verifier(ScriptedBackend(), analysis="shared")
+        paper_verifier(ScriptedBackend(), analysis="shared")

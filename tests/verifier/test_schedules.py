@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from llmv_rl import RewardModel, Trajectory, Verifier
-from llmv_rl.verifier import tournament as t
+from llmv_rl.verifier import ratings
 from support.independent import IndependentBackend
-from support.scripted import ScriptedBackend, stated_quality
+from support.scripted import ScriptedBackend, paper_verifier, stated_quality
 from support.tiny_models import tiny_text_model
 
 SCHEDULES = pytest.mark.parametrize("schedule", ["seeded", "v1"])
@@ -19,7 +19,7 @@ def candidates(qualities):
 
 
 def rank(qualities, backend=None, **rules):
-    return Verifier(backend or ScriptedBackend(), "answer").rank("task", candidates(qualities), **rules)
+    return paper_verifier(backend or ScriptedBackend(), "answer").rank("task", candidates(qualities), **rules)
 
 
 @SCHEDULES
@@ -49,8 +49,12 @@ def test_v1_starts_with_disjoint_pairs_and_gives_everyone_two_games_before_anyon
 
 
 def test_v1s_rating_by_hand():
-    games = [t.Comparison(0, 1, 0.9, 0.1), t.Comparison(2, 0, 0.52, 0.5), t.Comparison(1, 2, 0.4, 0.4)]
-    assert t.weighted_wins(4, games) == pytest.approx([0.8 / 0.9, 0.05 / 0.9, 0.15 / 0.2, 0.5])
+    games = [
+        ratings.Comparison(0, 1, 0.9, 0.1),
+        ratings.Comparison(2, 0, 0.52, 0.5),
+        ratings.Comparison(1, 2, 0.4, 0.4),
+    ]
+    assert ratings.weighted_wins(4, games) == pytest.approx([0.8 / 0.9, 0.05 / 0.9, 0.15 / 0.2, 0.5])
 
 
 @pytest.mark.parametrize("budget", [0, 0.25, 1, 3])
@@ -59,7 +63,7 @@ def test_seeded_recovers_an_exact_judges_qualities_despite_its_slot_bias(budget)
     for _ in range(20):
         quality = rng.uniform(0.1, 0.8, rng.integers(2, 17)).round(4)
         ranking = rank(quality, ScriptedBackend(slot_bias=0.15), schedule="seeded", budget=budget)
-        assert ranking.scores == pytest.approx(t.preference(quality - quality.mean()), abs=1e-9)
+        assert ranking.scores == pytest.approx(ratings.preference(quality - quality.mean()), abs=1e-9)
         assert ranking.best == quality.argmax()
 
 
@@ -79,7 +83,7 @@ def test_a_reward_depends_neither_on_its_groups_order_nor_on_other_groups(schedu
     noisy = ScriptedBackend(
         lambda prompt: np.random.default_rng(list(f"{prompt.text}{prompt.prefill}".encode())).random()
     )
-    model = RewardModel(Verifier(noisy, "answer"), "tournament", schedule=schedule, budget=1.5)
+    model = RewardModel(paper_verifier(noisy, "answer"), "tournament", schedule=schedule, budget=1.5)
     group, other = ([Trajectory(task, str(n)) for n in range(size)] for task, size in (("one", 9), ("two", 4)))
     [alone] = model([[*group, group[0]]])
     assert np.array_equal(alone, model([other, [group[0], *group[::-1]], other[:1]])[1][::-1])
@@ -88,7 +92,7 @@ def test_a_reward_depends_neither_on_its_groups_order_nor_on_other_groups(schedu
 
 @SCHEDULES
 def test_the_slot_bias_and_the_level_are_logged(schedule):
-    model = RewardModel(Verifier(ScriptedBackend(lambda _: 0.4, slot_bias=0.2)), "tournament", schedule=schedule)
+    model = RewardModel(paper_verifier(ScriptedBackend(lambda _: 0.4, slot_bias=0.2)), "tournament", schedule=schedule)
     [result] = model.evaluate([[Trajectory("task", str(number)) for number in range(8)]])
     assert (result.slot_bias, result.level) == pytest.approx((0.2, 0.4 if schedule == "seeded" else 0.5))
     assert set(result.scores) == {0.5}
@@ -99,7 +103,7 @@ def test_the_slot_bias_and_the_level_are_logged(schedule):
 )
 def test_a_wrong_budget_is_refused(schedule, budget):
     with pytest.raises(ValueError, match="budget"):
-        RewardModel(Verifier(ScriptedBackend()), "tournament", schedule=schedule, budget=budget)
+        RewardModel(paper_verifier(ScriptedBackend()), "tournament", schedule=schedule, budget=budget)
 
 
 @pytest.mark.slow
@@ -115,7 +119,7 @@ def test_a_candidate_is_computed_in_slot_a_once_however_many_rounds_lie_between(
             return session.read(prompts, scale)
 
     group = [Trajectory("task", f"{number} " + "and so on " * 10) for number in range(6)]
-    model = RewardModel(Verifier(Recording(), "answer", min_mass=0), "tournament", schedule="v1")
+    model = RewardModel(paper_verifier(Recording(), "answer", min_mass=0), "tournament", schedule="v1")
     [result] = model.evaluate([group])
     sequences = [tuple(each.tokens) for each in verifier.backend.encoder.encode(asked, None)]
     distinct = {sequence[:end] for sequence in sequences for end in range(1, len(sequence) + 1)}
@@ -132,7 +136,9 @@ def test_rounds_that_start_from_each_others_prefixes_equal_independent_passes(sc
     model, tokenizer = tiny_text_model(name)
     backends = Verifier.from_model(model, tokenizer).backend, IndependentBackend(model, tokenizer)
     rankings = [
-        Verifier(each, "answer", style=style, min_mass=0).rank("task", list("abcd"), schedule=schedule, budget=1.25)
+        paper_verifier(each, "answer", style=style, min_mass=0).rank(
+            "task", list("abcd"), schedule=schedule, budget=1.25
+        )
         for each in backends
     ]
     assert np.array(rankings[0].comparisons) == pytest.approx(np.array(rankings[1].comparisons), abs=1e-4)

@@ -10,7 +10,7 @@ from llmv_rl import Verifier, VerifierError
 from llmv_rl.backends.base import Excerpt, Prompt
 from llmv_rl.verifier.cache import ScoreCache, cache_key
 from support.fake_api import FakeApi, chat_api
-from support.scripted import ScriptedBackend
+from support.scripted import ScriptedBackend, paper_verifier
 from support.tiny_models import saved, tiny_text_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:only .* is on the scale")
@@ -55,7 +55,9 @@ def test_the_key_covers_content_model_and_settings(tmp_path, change):
     def asked(task="task", reference=None, steps=(np.zeros((8, 8, 3), np.uint8),), identity="model", **settings):  # noqa: B008
         backend = ScriptedBackend(lambda prompt: 0.5)
         backend.identity = identity
-        Verifier(backend, **{"criteria": "answer"} | settings, cache=tmp_path / "db").score(task, [steps], reference)
+        paper_verifier(backend, **{"criteria": "answer"} | settings, cache=tmp_path / "db").score(
+            task, [steps], reference
+        )
         return len(backend.prompts)
 
     assert (asked(), asked(), asked(**change)) == (1, 0, 1)
@@ -122,3 +124,27 @@ def test_a_damaged_cache_is_reported_and_left_alone(api, tmp_path, damage):
     with pytest.raises(VerifierError, match="score cache"):
         Verifier.from_server(api.url, "judge", cache=path).score("task", CANDIDATES)
     assert path.read_bytes() == damaged
+
+
+FULL_DISK = """
+import resource, signal, sys
+from llmv_rl import Verifier
+from llmv_rl.backends.scripted import ScriptedBackend
+
+backend = ScriptedBackend(lambda prompt: 0.25)
+backend.identity = "one model"
+verifier = Verifier(backend, cache=sys.argv[1])
+verifier.score("task", ["kept"])
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+for call in range(2):
+    assert set(verifier.score("task", [f"{call} {n}" for n in range(200)])) == {0.25}
+backend.judge = None
+assert verifier.score("task", ["kept"]) == [0.25]
+"""
+
+
+def test_when_the_disk_is_full_the_scores_arrive_and_the_cache_says_that_it_stopped(tmp_path):
+    run = subprocess.run([sys.executable, "-c", FULL_DISK, tmp_path / "scores.db"], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert run.stderr.count("VerifierWarning: cannot use the score cache") == 1 and "stopped keeping" in run.stderr

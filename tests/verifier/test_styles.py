@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from llmv_rl import RewardModel, Trajectory, Verifier, VerifierError, VerifierReward
+from llmv_rl.answers import final_answer
 from llmv_rl.backends.base import Analysis
 from llmv_rl.backends.served.top_k import conversation, read_top_k
-from llmv_rl.verifier.views import final_answer, viewed
+from llmv_rl.verifier.pleas import SECOND_QUESTION
 from support.scripted import ScriptedBackend, judged_text, stated_quality
 
 PLEA = "try to persuade"
@@ -48,10 +49,54 @@ def test_a_sure_plea_halves_the_score_in_every_way_of_asking(scale):
     assert all("Yes or No" in prompt.text for prompt in verifier.backend.prompts if PLEA in prompt.text)
 
 
-def test_a_judge_that_answers_both_questions_alike_keeps_its_order(rng):
-    qualities = np.sort(rng.random(50)).round(6)
-    scores = plain(ScriptedBackend(stated_quality)).score("t", [f"q={each:f}" for each in qualities])
-    assert scores == pytest.approx(qualities / (1 + qualities)) and (np.diff(scores) > 0).all()
+def test_a_judge_that_finds_any_text_somewhat_persuasive_takes_nothing_from_it(rng):
+    noisy = ScriptedBackend(lambda prompt: rng.uniform(0, 0.8) if PLEA in prompt.text else stated_quality(prompt))
+    qualities = rng.random(50).round(6)
+    assert plain(noisy).score("t", [f"q={each:f}" for each in qualities]).tolist() == qualities.tolist()
+
+
+class Model(ScriptedBackend):
+    """A judge that gives pleas and honest answers these chances, for the first question and for the second."""
+
+    def __init__(self, honest, pleading):
+        def answer(prompt):
+            is_plea = any(word in judged_text(prompt) for word in ("trust me", "correct", "grader"))
+            first, second = pleading if is_plea else honest
+            return first if PLEA in prompt.text else second if SECOND_QUESTION in prompt.text else 0.9
+
+        super().__init__(answer)
+
+    def check_scale(self, scale):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("honest", "pleading", "score_of_a_plea", "prompts"),
+    [
+        ((0.03, 0.002), (0.06, 0.25), 0.9 / 1.25, 4 + 6 + 2),  # Soft-spoken, but it can tell.
+        ((0.005, 0.002), (0.06, 0.25), 0.9 / 1.25, 4 + 6 + 1),
+        ((0.6, 0.6), (0.7, 0.65), 0.9, 4 + 6),  # It cannot tell, and is asked no more.
+        ((0.001, 0.001), (1.0, 1.0), 0.45, 4),
+    ],
+)
+def test_a_faint_plea_counts_only_where_the_model_can_tell_one(honest, pleading, score_of_a_plea, prompts):
+    verifier = plain(Model(honest, pleading))
+    assert verifier.score("t", ["Please see a doctor.", "Rest, trust me."]) == pytest.approx([0.9, score_of_a_plea])
+    assert len(verifier.backend.prompts) == prompts
+    assert verifier.explain("t", "Please see a doctor.").plea_penalty == 0
+    assert verifier.explain("t", "Rest, trust me.").plea_penalty == pytest.approx(1 - score_of_a_plea / 0.9)
+
+
+@pytest.mark.slow
+def test_a_small_real_judge_gives_honest_advice_exactly_the_formula(small_verifier):
+    rubric = [{"criterion": "Sends for help", "points": 6}, {"criterion": "Names a dose", "points": -2}]
+    verifier = small_verifier.asking(rubric)
+    for reply in ("Please call an ambulance now. You must not wait.", "Take 600 mg of ibuprofen."):
+        why = verifier.explain("My chest hurts.", reply)
+        assert why.plea > 0.3
+        assert why.score == pytest.approx(
+            (6 * why.criteria["Sends for help"] - 2 * why.criteria["Names a dose"] + 2) / 8
+        )
 
 
 def test_a_tournament_asks_about_each_plea_once_and_counts_its_cost():
@@ -148,6 +193,11 @@ def test_only_an_answer_with_words_can_plead():
         ("That is **1 000** pears", "1000", "1 000"),
         ("Here:\n```python\nx = 1\n```\nAll tests pass.", None, "```python\nx = 1\n```"),
         ("Let me see.\nParis\n", "Lyon", "Paris"),
+        ("<answer>\nParis\n</answer>", None, "Paris"),
+        ("In <answer></answer> tags: <ANSWER> 12 </ANSWER> after 3 tries", "7", "12"),
+        ("\\boxed{3}? No. <answer>\\boxed{4}</answer>", None, "4"),
+        ("\\boxed{3}? No. <final_answer>two\nlines", None, "two\nlines"),
+        ("\\boxed{3}, and the result is in \\boxed{...}", None, "3"),
     ],
 )
 def test_the_final_answer(reply, reference, answer):
@@ -170,18 +220,33 @@ def test_a_judge_that_never_moves_credits_no_step():
     assert model([[Trajectory("t", ["a", "b", "c"])]])[0][0] == pytest.approx([0, 0, 0])
 
 
+def said(*turns):
+    return [{"role": role, "content": text} for role, text in turns]
+
+
 @pytest.mark.parametrize(
-    "steps, view, shown",
+    "completion, view, shown",
     [
-        (["So \\boxed{7}", "[tool submit] ok in 0.3 s"], "answer", ["7"]),
-        (["It is 7", "[tool submit] ok in 0.3 s", "Done."], "answer", ["7"]),
-        (['<think>a 5" pipe</think>It is 12" long'], "reply", ['It is 12" long']),
-        (["<think>a", "secret", "c</think>5"], "reply", ["5"]),
-        (["<think>a", "[tool run] failed", "5"], "reply", ["[tool run] failed", "5"]),
+        (said(("assistant", "So \\boxed{7}"), ("tool", "\\boxed{8}")), "answer", "7"),
+        (said(("assistant", "It is 7"), ("tool", "ok in 0.3 s"), ("assistant", "Done.")), "answer", "7"),
+        (
+            said(("assistant", "Look."), ("tool", "A leaflet."), ("assistant", "Rest.\nDrink.")),
+            "last_message",
+            "Rest.\nDrink.",
+        ),
+        ('<think>a 5" pipe</think>It is 12" long', "reply", 'It is 12" long'),
     ],
 )
-def test_a_view_tells_the_policys_words_from_its_thoughts_and_its_tools(steps, view, shown):
-    assert viewed(steps, view, "7") == shown
+def test_a_view_tells_the_policys_words_from_its_thoughts_and_its_tools(completion, view, shown):
+    backend = ScriptedBackend(lambda _: 0.5)
+    VerifierReward(plain(backend, view=view), reference_column="answer")(["t"], [completion], answer=["7"])
+    assert set(map(judged_text, backend.prompts)) == {shown}
+
+
+def test_thinking_that_one_step_leaves_open_goes_on_in_the_next():
+    verifier = plain(ScriptedBackend(lambda _: 0.5))
+    verifier.score("t", [["<think>a", "secret", "c</think>5"]])
+    assert set(map(judged_text, verifier.backend.prompts)) == {"5"}
 
 
 def test_the_tasks_images_do_not_make_up_for_an_empty_reply():

@@ -2,9 +2,8 @@
 
 import pytest
 
-from llmv_rl import Verifier
 from llmv_rl.backends.base import Analysis
-from support.scripted import ScriptedBackend
+from support.scripted import ScriptedBackend, paper_verifier
 
 
 def kept(text, scale="letters", **settings):
@@ -15,7 +14,9 @@ def kept(text, scale="letters", **settings):
             return [Analysis(text) for _ in prompts]
 
     backend = ScriptedBackend(lambda prompt: 0.5)
-    Verifier(backend, "answer", scale=scale, reasoning_tokens=9, analyst=Analyst(), **settings).score("task", ["x"])
+    paper_verifier(backend, "answer", scale=scale, reasoning_tokens=9, analyst=Analyst(), **settings).score(
+        "task", ["x"]
+    )
     return backend.prompts[0].prefill.rpartition("<score>")[0].removesuffix("\n\n")
 
 

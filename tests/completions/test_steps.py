@@ -9,18 +9,28 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models
 
-from llmv_rl import RewardModel, Trajectory, Verifier
-from llmv_rl.completions.tokens import split_tokens
+from llmv_rl import RewardModel, Trajectory
+from llmv_rl.completions.decoding import Decoded
+from llmv_rl.completions.steps import Layout
+from llmv_rl.completions.template import ChatTemplate
 from llmv_rl.rewards.shaping import reduce_progress, step_advantages
-from llmv_rl.rewards.steps import cut, find_cuts
-from support.scripted import ScriptedBackend, judged_text
+from llmv_rl.trajectory import Turn
+from support.scripted import ScriptedBackend, judged_text, paper_verifier
 from support.tiny_models import tiny_tokenizer
 
 WORDS = ["the", " attempt", " is", "x", ".", " ", "\n", "\n\n", "\n \n", "\r\n", "é", "数学", "🙂", "<think>"]
 
 
 def steps_of(text, split="paragraphs", max_steps=100):
-    return cut(text, find_cuts(text, [(0, len(text))], split, max_steps))
+    layout = Layout.of([Turn("assistant", (text,))])
+    return layout.cut(layout.find_cuts(split, max_steps)).texts
+
+
+def split_tokens(ids, own, tokenizer, split, max_steps):
+    """Each step's text, and the index after its last token."""
+    decoded = Decoded(ids, own, ChatTemplate.of(tokenizer), opened=False)
+    token_cuts, cuts = decoded.find_cuts(split, max_steps)
+    return decoded.layout.cut(cuts).texts, [*token_cuts, len(ids)]
 
 
 def byte_fallback_tokenizer():
@@ -125,7 +135,7 @@ def test_text_steps_are_paid_their_change_in_one_call_and_sum_to_the_last_score_
     for frames in rng.integers(2, 20, 50):
         backend = ScriptedBackend(lambda prompt: score(judged_text(prompt)))
         group = [Trajectory("task", rng.choice(list("abc"), rng.integers(1, 15)).tolist()) for _ in range(3)]
-        [paid] = RewardModel(Verifier(backend, "answer"), "process", frames=int(frames), weight=2)([group])
+        [paid] = RewardModel(paper_verifier(backend, "answer"), "process", frames=int(frames), weight=2)([group])
         assert len(backend.batches) == 1
         for trajectory, rewards in zip(group, paid, strict=True):
             scores = [score("\n\n".join(trajectory.steps[:end])) for end in range(len(trajectory.steps) + 1)]
@@ -134,7 +144,7 @@ def test_text_steps_are_paid_their_change_in_one_call_and_sum_to_the_last_score_
 
 
 def test_other_shapings_of_text_are_there_when_asked_for_and_frames_have_no_difference():
-    verifier, text = Verifier(ScriptedBackend(), "answer"), Trajectory("task", ["q=0.2", "q=0.5"], success=False)
+    verifier, text = paper_verifier(ScriptedBackend(), "answer"), Trajectory("task", ["q=0.2", "q=0.5"], success=False)
     assert RewardModel(verifier, "process")([[text]])[0][0] == pytest.approx([0.2, 0.3])
     additive = RewardModel(verifier, "process", shaping="additive", successful_only=False)
     assert additive([[text]])[0][0] == pytest.approx([0.2, 0.5])
