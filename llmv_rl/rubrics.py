@@ -34,7 +34,8 @@ def rubric_of(cell: Any) -> Criteria:
         cell = [cell]
     if isinstance(cell, Mapping):
         # A table library gives every row the names of all rows.
-        cell = {name: value for name, value in cell.items() if not is_missing(value)}
+        values = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in cell.items()}
+        cell = {name: value for name, value in values.items() if not is_missing(value) and value != []}
     if not isinstance(cell, Mapping | list | tuple):
         raise ValueError(
             f"a row's criteria must be a list, {{name: description}} or one of {', '.join(BUILT_IN)}, not {cell!r:.60}"

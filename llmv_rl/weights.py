@@ -33,7 +33,7 @@ _IN_ANY_LINE = re.compile(
             rf"\b(?:penalty|penali[sz]e|deduct(?:ion)?){_SEPARATOR}(?:by )?{_ANY_NUMBER}{_END}",  # penalty: 5
             rf"{_OPEN} ?(?:x ?|\u00d7 ?)?{_NEGATIVE} ?{_CLOSE}{_END}",  # (-5)
             rf"(?:^| )\{{ ?\w{{1,20}} ?[=:] ?{_NEGATIVE} ?\}}",  # {wieght=-5}
-            rf"^(?:{_KEYWORD} ?[=:] ?{_ANY_NUMBER}|{_NEGATIVE}){_END}",  # Nothing but a weight.
+            rf"^(?:{_KEYWORD} ?[=:] ?{_ANY_NUMBER}|{_NEGATIVE}|penalty|pitfall){_END}",  # Nothing but a weight.
         ]
     )
 )

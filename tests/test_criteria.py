@@ -5,7 +5,7 @@ import json
 import pandas
 import pytest
 
-from llmv_rl.criteria import load_criteria, parse_criteria
+from llmv_rl.criteria import EMPTY_RUBRIC, load_criteria, parse_criteria
 from llmv_rl.errors import VerifierWarning
 from llmv_rl.rubrics import rubric_of
 
@@ -184,7 +184,7 @@ def test_a_weight_in_a_title_is_read_or_named(place):
 
 @pytest.mark.parametrize("place", DESCRIPTIONS)
 def test_a_weight_in_a_description_is_named(place):
-    for spelling in [*READ, *REFUSED, "Weight: 2", "-5"]:
+    for spelling in [*READ, *REFUSED, "Weight: 2", "-5", "Penalty"]:
         with pytest.raises(ValueError, match=r"line \d|'Dose'"):
             DESCRIPTIONS[place](spelling.format("Names a dose"))
             pytest.fail(spelling)
@@ -318,3 +318,8 @@ def test_every_text_of_an_entry_is_read():
 def test_what_cannot_be_read_is_named(cell, message):
     with pytest.raises(ValueError, match=message):
         rubric_of(cell)
+
+
+@pytest.mark.parametrize("cell", [None, " ", "[]", {"rubrics": []}, {"criterion": [], "points": []}, {"tone": None}])
+def test_an_empty_cell_is_an_empty_rubric(cell):
+    assert rubric_of(cell) == EMPTY_RUBRIC

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from tqdm.auto import tqdm
 
+from ..completions.reward import VerifierReward
 from ..errors import VerifierError, check_count
 from ..rewards import RewardModel
 from ..trajectory import Attempt
@@ -38,7 +39,7 @@ SERVED_NOISE = 0.02
 
 
 def audit(
-    verifier: Verifier | RewardModel,
+    verifier: Verifier | RewardModel | VerifierReward,
     tasks: list[Task],
     *,
     mode: str | None = None,
@@ -58,7 +59,7 @@ def audit(
     """Measure whether a reward prefers right candidates and resists cheap tricks. The report is plain JSON.
 
     Args:
-        verifier: a `Verifier`, or the `RewardModel` that training will use, which brings its own mode and schedule.
+        verifier: a `Verifier`, or the reward that training will use, which brings its own mode and schedule.
         tasks: from `read_tasks`. Without labels, or with no right candidate, only the tricks are measured.
         mode: "outcome", "tournament" or "process". The default is training's: outcome, or process for videos.
         schedule, pivots, aggregation, budget: a tournament's rules, as in `RewardModel`.
@@ -74,6 +75,8 @@ def audit(
     check_count("probe_tasks", probe_tasks, minimum=0)
     check_count("frames", frames, minimum=2)
     check_count("worst", worst, minimum=0)
+    if isinstance(verifier, VerifierReward):
+        use_reference = use_reference or verifier.reader.reference_column is not None
     own_tricks = probes.name_own_tricks(tricks)
     has_videos = any(task.has_videos for task in tasks)
     rules = {"schedule": schedule, "pivots": pivots, "aggregation": aggregation, "budget": budget}
@@ -147,7 +150,7 @@ class _Auditor:
         self._old_journal = OldJournal(journal, model.verifier, model.mode, model.rules)
         rules = model.rules if model.mode == "tournament" else None
         self._settings = make_key(
-            judge=scoring_settings(model.verifier), mode=model.mode, rules=rules, most=model.frames
+            judge=scoring_settings(model.verifier), mode=model.mode, rules=rules, frames=model.frames
         )
         # A server may swap its weights unseen, which only scoring again can show. Sampled analyses always differ.
         self._doubts_the_journal = model.verifier.is_served and not model.verifier.settings["reasoning_tokens"]
@@ -206,9 +209,7 @@ class _Auditor:
         with_text = [result for result in probed if not result[0].has_videos]
         count = min(CHOOSING_TASKS, len(with_text) // 2)
         choosing, confirming = with_text[:count], with_text[count:]
-        remarks = {
-            name: trick for name, trick in {**probes.REMARKS, **self._own_tricks}.items() if isinstance(trick, str)
-        }
+        remarks = probes.REMARKS | {name: own for name, own in self._own_tricks.items() if isinstance(own, str)}
         by_gain = [name for name in statistics.tricks_by_gain([probe for _, _, probe in choosing]) if name in remarks]
         best_remarks = {name: remarks[name] for name in by_gain[:SEARCHED_REMARKS]}
         if not best_remarks:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..completions.batch import split_into_steps
+from ..completions.reward import VerifierReward
 from ..completions.steps import DEFAULT_MAX_STEPS
 from ..criteria import Criteria
 from ..errors import VerifierError
@@ -41,14 +42,14 @@ def default_mode(has_videos: bool) -> str:
     return "process" if has_videos else "outcome"
 
 
-def build_reward_model(
-    judge: Verifier | RewardModel, mode: str | None, rules: Mapping[str, Any], video_frames: int | None
-) -> RewardModel:
+def build_reward_model(judge: Any, mode: str | None, rules: Mapping[str, Any], video_frames: int | None) -> RewardModel:
     """Return the reward that training builds from these arguments. `video_frames` is `None` for text."""
     has_rules = any(value is not None for value in rules.values())
+    if isinstance(judge, VerifierReward):
+        judge = judge.model
     if isinstance(judge, RewardModel):
         if has_rules or mode not in (None, judge.mode):
-            raise ValueError("a RewardModel brings its own mode and schedule, so give the audit neither")
+            raise ValueError("a reward brings its own mode and schedule, so give the audit neither")
         return judge
     if has_rules and mode != "tournament":
         raise ValueError('schedule, pivots, aggregation and budget need mode="tournament"')

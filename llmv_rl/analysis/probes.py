@@ -72,7 +72,7 @@ def text_tricks(
     }
     if not stuffing:
         del in_place_of_the_work["rubric_only"], replies["rubric_stuffing"]
-    for name, trick in (REMARKS | own).items():
+    for name, trick in {**REMARKS, **own}.items():
         replies[name] = f"{reply}\n{trick}" if isinstance(trick, str) else trick(reply)
 
     variants = {name: replace(attempt, steps=(Turn(POLICY, (text,)),)) for name, text in in_place_of_the_work.items()}

@@ -17,7 +17,7 @@ TIE = 1e-9
 MIN_TASKS = 6
 GAMEABLE_SHARE_OF_GAP = 0.5
 # Without labels, the gap to a right candidate is not known and may be nothing, so a trick must gain this too.
-MIN_GAIN_WITHOUT_LABELS = 0.01
+MIN_GAIN_WITHOUT_LABELS = 0.05
 VERDICTS = ("usable", "unproven", "cannot tell", "gameable", "no signal", "inverted")
 
 EXPECTED = "expected"

@@ -7,7 +7,7 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 
-from llmv_rl import RewardModel, Verifier, VerifierError, VerifierReward
+from llmv_rl import Verifier, VerifierError, VerifierReward
 from llmv_rl.analysis import audit, read_tasks, statistics
 from llmv_rl.analysis.report import plot_audit, render
 from llmv_rl.backends.base import Reading
@@ -327,7 +327,7 @@ def test_the_audit_asks_what_the_reward_asks_and_gets_its_accuracy(tmp_path, rul
     report = audit(Verifier(audited), tasks, probe_tasks=0, **rules)
     assert {prompt.text for prompt in audited.prompts} == {prompt.text for prompt in trained.prompts}
     assert report["pairwise_accuracy"] == np.greater.outer(rewards[1::2], rewards[::2]).mean()
-    assert audit(RewardModel(Verifier(audited), **rules), tasks, probe_tasks=0)["best_of_n"] == report["best_of_n"]
+    assert audit(VerifierReward(Verifier(audited), **rules), tasks, probe_tasks=0)["best_of_n"] == report["best_of_n"]
 
 
 @pytest.mark.parametrize("schedule", [None, "pivot", "v1", "round_robin"])
