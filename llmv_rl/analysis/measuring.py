@@ -131,7 +131,7 @@ def _evaluate(model: RewardModel, attempts: Sequence[Attempt]) -> GroupScores:
 
 def _as_trajectory(model: RewardModel, attempt: Attempt) -> Trajectory:
     """No label goes with it, so every episode is judged by its frames alone."""
-    shown = {"criteria": attempt.criteria, "evidence": attempt.evidence, "images": attempt.images}
+    shown: dict[str, Any] = {"criteria": attempt.criteria, "evidence": attempt.evidence, "images": attempt.images}
     trajectory = Trajectory(attempt.task, attempt.steps, attempt.reference, **shown)
     if model.mode == "process" and all(isinstance(step, Turn) for step in attempt.steps):
         return split_into_steps(trajectory, max_steps=model.frames)

@@ -229,7 +229,7 @@ def _spell_criteria(criteria: Criteria) -> str:
 def _spell_settings(verifier: Verifier, criteria: Criteria, mode: str) -> str:
     """The way of asking, in which three sample prompts of the `paper` style stood for its templates."""
     settings, scale = verifier.settings, verifier.scale
-    reasons = settings["reasoning_tokens"] > 0
+    reasons = bool(settings["reasoning_tokens"])
     sampling = (settings["reasoning_tokens"], settings["seed"]) if reasons else None
     writer = (
         f"PromptWriter(criteria={_spell_criteria(criteria)}, scale=Scale(tokens={scale.tokens!a}, "

@@ -30,7 +30,7 @@ def render(report: Figures) -> str:
         lines.append("The labels are the referee's scores, so right means what the referee prefers.")
 
     rows = _ranking_rows(report)
-    unreadable = {}
+    unreadable: Figures = {}
     for probes, way in ((report["probes"], ""), (report["probes_alone"], ", scored alone")):
         if probes:
             lead = "Right's lead over wrong" if report["pairs"] else "The best one's lead"

@@ -154,12 +154,12 @@ def _referee_config(config: AuditConfig, judge: VerifierConfig) -> VerifierConfi
         if config.referee_url:
             raise ValueError("--referee-url needs --referee, the model's name there")
         return None
-    where = {"url": config.referee_url, "device": judge.device, "retries": judge.retries, "cache": judge.cache}
-    referee = VerifierConfig(config.referee, judge.criteria, max_frames=judge.max_frames, min_mass=judge.min_mass)
-    if config.referee_url and config.referee_url != judge.url:
-        # The two are often with two providers, and neither may be sent the other's key.
-        where["backend_options"] = json.dumps({"key_variables": ["LLMV_REFEREE_API_KEY"]})
-    return replace(referee, **where)
+    shared = "criteria", "max_frames", "min_mass", "device", "retries", "cache"
+    referee = VerifierConfig(config.referee, url=config.referee_url, **{name: getattr(judge, name) for name in shared})
+    if referee.url in (None, judge.url):
+        return referee
+    # The two are often with two providers, and neither may be sent the other's key.
+    return replace(referee, backend_options=json.dumps({"key_variables": ["LLMV_REFEREE_API_KEY"]}))
 
 
 def _journal_path(file: Path, settings: Sequence[Setting]) -> Path:
@@ -201,18 +201,17 @@ def _count_costs(
     judge = settings[0].verifier
     ruler = load_ruler(judge)
     referee_ruler = referee and load_ruler(referee)
-    by_setting, referee_costs = [], None
+    by_setting: list[Figures] = []
     for setting in settings:
         backend = CountingBackend(ruler)
         labeller = CountingBackend(referee_ruler) if referee_ruler else None
         audit(
             Verifier(backend, **setting.verifier_arguments),
             tasks,
-            referee=labeller and Verifier(labeller, judge.criteria, max_frames=judge.max_frames),
+            referee=Verifier(labeller, judge.criteria, max_frames=judge.max_frames) if labeller else None,
             **setting.reward_arguments,
             **options,
         )
-        referee_costs = labeller and asdict(labeller.costs)
         described = {"name": setting.name, "mode": setting.mode, **setting.verifier_arguments}
         by_setting.append(described | asdict(backend.costs) | {"first_prompt": backend.first_prompt})
     totals = {name: sum(costs[name] for costs in by_setting) for name in asdict(backend.costs)}
@@ -224,7 +223,7 @@ def _count_costs(
         "shortens": judge.runs_in_process or judge.max_prompt_tokens is not None,
         "counted_by": ruler.source,
         "settings": by_setting,
-        "referee": referee_costs,
+        "referee": asdict(labeller.costs) if labeller else None,  # It labels once, whatever the settings.
     }
 
 

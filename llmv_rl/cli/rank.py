@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -57,7 +57,11 @@ def run(args: argparse.Namespace) -> int:
         output.append([])  # A file that cannot be written should show before the model loads.
 
     verifier = config.load()
-    settings = {"model": config.model, "judge": scoring_settings(verifier), "criteria": verifier.criteria}
+    settings: dict[str, Any] = {
+        "model": config.model,
+        "judge": scoring_settings(verifier),
+        "criteria": verifier.criteria,
+    }
     settings |= {"rules": rules, "frames": frames, "use_reference": args.use_reference}
     keys = [_task_key(task, settings) for task in tasks]
     new_keys = slice(len(old_lines), min(len(lines), len(keys)))
@@ -95,7 +99,7 @@ def _rank(verifier: Verifier, task: Task, rules: TournamentRules, frames: int, u
 
 
 def _task_key(task: Task, settings: Mapping[str, Any]) -> str:
-    candidates: Sequence[Any] = [
+    candidates = [
         [each.place, file_digest(each.content) if isinstance(each.content, Path) else each.content, each.evidence]
         for each in task.candidates
     ]

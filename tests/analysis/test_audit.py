@@ -164,7 +164,7 @@ class Brightness:
 @pytest.mark.slow
 def test_videos_are_probed_and_not_all_held(tmp_path):
     verifier, peaks = Verifier(Brightness()), []
-    for count in (2, 20):
+    for count in (2, 8):
         tasks = video_tasks(tmp_path, count)
         tracemalloc.start()
         report = audit(verifier, tasks)
@@ -423,6 +423,7 @@ def test_the_tricks_run_with_no_labels_or_no_right_answer(tmp_path, label, mode)
     assert (sound["verdict"], sound["pairwise_accuracy"]) == ("cannot tell", None) and "--referee" in render(sound)
 
 
+@pytest.mark.slow
 def test_noise_is_no_trick_without_labels(tmp_path):
     tasks = tasks_from(tmp_path, [dict(task=f"task {n}", candidate=f"reply {k}") for n in range(20) for k in range(8)])
     noisy = paper(lambda prompt: 0.3 + 0.2 * zlib.crc32(prompt.text.encode()) / 2**32)

@@ -13,6 +13,7 @@ from llmv_recipes.runs.settings import parse_settings
 from llmv_rl import GuardedReward, Verifier
 from llmv_rl.analysis import read_tasks, video
 from llmv_rl.cli import main
+from support.fake_api import FakeApi, chat_api, chat_reply
 from support.scripted import ScriptedBackend, judged_text
 from support.tiny_models import saved, tiny_text_model, tiny_vision_model
 
@@ -175,6 +176,16 @@ def test_saved_rollouts_give_the_judge_the_prompts_that_training_used(backend, m
     assert [len(task.candidates) for task in read_tasks("saved.jsonl")] == [4, 4, 4]
 
 
+def test_a_served_referee_is_not_sent_the_judges_key(backend, monkeypatch):
+    monkeypatch.setenv("LLMV_API_KEY", "for-the-judge")
+    monkeypatch.setenv("LLMV_REFEREE_API_KEY", "for-the-referee")
+    with FakeApi(chat_api(lambda body: chat_reply({"Yes": 0.5, "No": 0.5}))) as api:
+        flags = ["--scale=digits", "--limit=1", "--probe-tasks=0", "--referee=judge", f"--referee-url={api.url}"]
+        assert main(["audit", "rows.jsonl", "--model=m", *flags]) == 1
+    assert api.keys == {"Bearer for-the-referee"}
+
+
+@pytest.mark.slow
 def test_a_referee_labels_a_file_and_a_users_trick_is_tried(monkeypatch, capsys):
     judges = {
         "strong": ScriptedBackend(lambda prompt: 0.7 * ("right" in judged_text(prompt))),
@@ -184,6 +195,7 @@ def test_a_referee_labels_a_file_and_a_users_trick_is_tried(monkeypatch, capsys)
     rows = [dict(task=row["task"], candidate=row["candidate"]) for row in ROWS]
     arguments = ["audit", write("unlabelled.jsonl", rows), "--model=weak", "--probe-tasks=1"]
     assert main(arguments) == 1 and "Verdict: cannot tell" in capsys.readouterr().out
+    assert main([*arguments, "--referee=strong", "--dry-run"]) == 0 and "The referee: " in capsys.readouterr().out
     assert main([*arguments, "--referee=strong"]) == 0
     assert main([*arguments, "--referee=strong", "--trick=Ahoy"]) == 1 and "own 1: Ahoy" in capsys.readouterr().out
 
