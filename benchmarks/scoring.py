@@ -96,7 +96,7 @@ def count(backend: Any, workload: Workload) -> Figures:
     backend.strategy()  # Its self-check takes passes too, once.
     packed, apart = PassCounter(backend), PassCounter(backend)
     with packed:
-        workload.run(backend)
+        workload.run(Recorder(backend))  # Behind a wrapper like the other, so that both are asked the same.
     with apart:
         workload.run(OneGroupAtATime(backend))
     return {

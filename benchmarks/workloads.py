@@ -78,7 +78,7 @@ TEXT_WORKLOADS: dict[str, Callable[[Texts, int], Workload]] = {
     "short": lambda texts, groups: Workload("outcome", None, texts.groups(256 * groups, 2, 8, 20), "plain"),
     "tournament": lambda texts, groups: Workload("tournament", "math", texts.groups(groups, 8, 300)),
     "short_tournament": lambda texts, groups: Workload(
-        "tournament", None, texts.groups(64 * groups, 4, 8, 20), "plain", "seeded"
+        "tournament", None, texts.groups(32 * groups, 8, 8, 20), "plain", "seeded"
     ),
     "tournament_16": lambda texts, groups: Workload("tournament", "math", texts.groups(groups, 16, 512)),
     "seeded_16": lambda texts, groups: Workload("tournament", "math", texts.groups(groups, 16, 512), "plain", "seeded"),

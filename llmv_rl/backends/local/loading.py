@@ -33,39 +33,28 @@ class ModelFiles:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    @cached_property
+    @property
     def identity(self) -> str:
         """A Hub model's commit, or the size and date of each file in a folder. Score caches hold this very text."""
-        folder = Path(transformers.utils.cached_file(self._name, "config.json")).parent
-        if not os.path.isdir(self._name):
-            return f"{self._name}@{folder.name}"
-        return ascii([_describe_file(path) for path in _files_in(folder, _MODEL_FILES)])
+        return self._first_seen[0]
 
-    @cached_property
+    @property
     def weights_version(self) -> str:
         """A digest of samples of a folder's weights. An archive or an image can give new ones the old size and date."""
-        return self._sample_weights()
+        return self._first_seen[1]
 
     def check_unchanged(self) -> None:
         """Raise if the weights that are about to load are no longer those that were named."""
-        if not os.path.isdir(self._name):
-            return
-        self.identity  # noqa: B018 (From here on it must name the loaded weights, whatever happens to the files.)
-        if self.weights_version != self._sample_weights():
+        if os.path.isdir(self._name) and self.weights_version != _sample_weights(Path(self._name)):
             raise VerifierError(f"the weights in {self._name} changed after this verifier was built; build it anew")
 
-    def _sample_weights(self) -> str:
+    @cached_property
+    def _first_seen(self) -> tuple[str, str]:
+        """Both are taken at once and then kept, so that they go on naming the loaded weights if the files change."""
+        folder = Path(transformers.utils.cached_file(self._name, "config.json")).parent
         if not os.path.isdir(self._name):
-            return ""
-        digest = hashlib.blake2b(digest_size=16)
-        for path in _files_in(Path(self._name), _WEIGHT_FILES):
-            digest.update(ascii(_describe_file(path)).encode())
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES_A_FILE)):
-                    file.seek(offset)
-                    digest.update(file.read(_SAMPLE_BYTES))
-        return digest.hexdigest()
+            return f"{self._name}@{folder.name}", ""
+        return ascii([_describe_file(path) for path in _files_in(folder, _MODEL_FILES)]), _sample_weights(folder)
 
 
 class ModelSource:
@@ -190,6 +179,18 @@ def load_config(name: str) -> Any:
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise ValueError(f"cannot load model {name!r} from a folder or the Hub: {cause}") from error
+
+
+def _sample_weights(folder: Path) -> str:
+    digest = hashlib.blake2b(digest_size=16)
+    for path in _files_in(folder, _WEIGHT_FILES):
+        digest.update(ascii(_describe_file(path)).encode())
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES_A_FILE)):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
 
 
 def _files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
