@@ -21,7 +21,8 @@ _PROMPT_TAG = re.compile(rf"<(?={_TAG_REST})", re.IGNORECASE)
 _ESCAPED_PROMPT_TAG = re.compile(rf"&(?=(?:amp;)*+lt;(?:{_TAG_REST}))", re.IGNORECASE)
 
 _THINK_TAG = re.compile(r"</?think>")
-_LONE_THINK_END = re.compile(r"^</think>[^\S\n]*+$", re.MULTILINE)
+_LONE_THINK_END = re.compile(r"^</think>(?=[^\S\n]*+$)", re.MULTILINE)
+_FENCED_CODE = re.compile(r"```.*?```", re.DOTALL)
 # Fenced blocks and string literals. A tag in one is part of a program, and no markup of the reply.
 _CODE = re.compile(
     r"""(```.*?```|"{3}.*?"{3}|'{3}.*?'{3}|`[^`\n]*+`"""
@@ -64,14 +65,19 @@ def _think_tags(text: str, opened: bool) -> list[re.Match[str]]:
     """The think tags that are markup. One in a string or a block of code is part of a program."""
     if not _THINK_TAG.search(text):
         return []
-    # A stray quotation mark in the thinking must not hide its end, so a tag alone on its line is never code.
-    sections = _LONE_THINK_END.split(text)
-    prose = "</think>".join(_CODE.sub(lambda code: " " * len(code[0]), section) for section in sections)
+    # A stray quotation mark in the thinking must not hide its end. So a closing tag alone on its line is markup,
+    # unless a fenced block holds the whole pair.
+    masked = _FENCED_CODE.sub(lambda code: _blanked(code) if "<think>" in code[0] else code[0], text)
+    prose = "</think>".join(_CODE.sub(_blanked, section) for section in _LONE_THINK_END.split(masked))
     if (opened or text.lstrip().startswith("<think>")) and "</think>" in text and "</think>" not in prose:
-        end = text.index("</think>") + len("</think>")
-        reply = _CODE.sub(lambda code: " " * len(code[0]), text[end:])
-        prose = prose[: end - len("</think>")] + "</think>" + reply
+        thinking_end = text.index("</think>")
+        reply = text[thinking_end + len("</think>") :]
+        prose = prose[:thinking_end] + "</think>" + _CODE.sub(_blanked, reply)
     return list(_THINK_TAG.finditer(prose))
+
+
+def _blanked(code: re.Match[str]) -> str:
+    return " " * len(code[0])
 
 
 def _trimmed(text: str, passage: Passage) -> Passage:

@@ -61,10 +61,10 @@ class TokenBatch:
     def check_against(self, completions: Sequence[Any]) -> None:
         if isinstance(completions, str) or len(completions) != len(self.ids):
             raise ValueError(f"completions must have one entry for each of the {len(self.ids)} rows of ids")
-        for row, (ids, completion) in enumerate(zip(self.ids, completions, strict=True)):
+        for row, (ids, text, completion) in enumerate(zip(self.ids, self.texts(), completions, strict=True)):
             if not decodes_to(ids, completion, self.template):
                 raise ValueError(
-                    f"the ids of completion {row} decode to {decode(ids, self.template)!r:.80}, not to "
+                    f"the ids of completion {row} decode to {text!r:.80}, not to "
                     f"{completion!r:.80}; give the policy's own tokenizer, and the ids without the prompt's"
                 )
 

@@ -135,7 +135,7 @@ def test_a_blank_cannot_lead_its_group_through_its_length():
     reward, rng = guarded(provisional_trust=1, extra_rewards={"tokens": -0.001}), np.random.default_rng(0)
     for _ in range(30):
         lengths = [0, *rng.integers(200, 900, 3)]
-        texts = [f"q={length / 5000:.3f}".ljust(length, ".") if length else "" for length in lengths]
+        texts = [f"q={length / 5000:.3f}".ljust(length, "!") if length else "" for length in lengths]
         rewards = reward(prompts=["p"] * 4, completions=texts, right=[0] * 4, tokens=lengths)
         assert rewards[0] == pytest.approx(min(rewards))
 

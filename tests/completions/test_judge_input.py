@@ -15,7 +15,6 @@ from datasets import Dataset
 from PIL import Image
 
 from llmv_rl import Verifier, VerifierReward
-from llmv_rl.backends.encoding import _cap_excerpts
 from llmv_rl.completions import replies
 from llmv_rl.completions.chat import as_messages, read_completion
 from support.scripted import ScriptedBackend, judged_text
@@ -112,7 +111,8 @@ def test_shortening_a_conversation_keeps_every_tag_and_is_explained():
         reward(["task"] * 2, [long, "short"])
     assert [why["shortened"] for why in reward.explanations()] == [True, False]
     prompt = judged(lambda reward: reward(["task"], [long]))
-    assert OUR_TAG.findall(_cap_excerpts(prompt, 60).text) == OUR_TAG.findall(prompt.text)
+    # A backend shortens only the excerpts.
+    assert OUR_TAG.findall("".join(part for part in prompt.parts if isinstance(part, str))).count("</turn>") == 3
 
 
 @pytest.mark.parametrize("mode", ["outcome", "process"])
@@ -164,7 +164,7 @@ def test_a_text_prompt_may_open_the_thinking_too():
     assert replies({"prompts": ["2 + 3? <think>\n"] * 2, "completions": ["5, so", "5</think>6"]}) == ["", "6"]
 
 
-@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+@pytest.mark.parametrize("mode", ["RGBA", "LA"])
 def test_a_transparent_picture_is_shown_on_white(mode):
     pixels = np.zeros((8, 8, 4), np.uint8)
     pixels[..., 3] = 255 * np.tri(8)

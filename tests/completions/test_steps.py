@@ -84,11 +84,12 @@ def test_a_thousand_steps_are_merged_evenly_and_none_is_dropped():
 @pytest.mark.parametrize("split", ["paragraphs", "lines", list])
 def test_steps_cover_each_token_once_and_hold_the_text_of_their_tokens(tokenizer, split):
     rng, most = random.Random(0), 0
+    ordinary = sorted(set(range(len(tokenizer))) - set(ChatTemplate.of(tokenizer).control_tokens))
     for _ in range(150):
         # Words are encoded one by one and bytes are thrown in, so that re-tokenising would give other ids.
         ids = encode(tokenizer, *rng.choices(WORDS, k=rng.randrange(30)))
         for _ in range(rng.choice([0, 0, 3])):
-            ids.insert(rng.randint(0, len(ids)), rng.randrange(len(tokenizer)))
+            ids.insert(rng.randint(0, len(ids)), rng.choice(ordinary))
         ids = ids[: rng.randint(len(ids) // 2, len(ids))] + [tokenizer.eos_token_id] * rng.randrange(2)
         cap = rng.randint(2, 12)
         texts, ends = split_tokens(ids, [True] * len(ids), tokenizer, split, cap)

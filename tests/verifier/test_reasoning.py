@@ -25,7 +25,9 @@ class ScriptedAnalyst:
 
 
 def reasoning(model, processor, **settings):
-    return Verifier.from_model(model, processor, "answer", **{"min_mass": 0, "reasoning_tokens": 6} | settings)
+    return Verifier.from_model(
+        model, processor, "answer", **{"style": "paper", "min_mass": 0, "reasoning_tokens": 6} | settings
+    )
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_text"])

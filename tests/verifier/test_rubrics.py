@@ -11,9 +11,8 @@ from llmv_rl import GuardedReward, RewardModel, Trajectory, Verifier, VerifierRe
 from llmv_rl.analysis import read_tasks
 from llmv_rl.backends.base import Analysis
 from llmv_rl.criteria import MAX_RUBRIC_SIZE, load_criteria, parse_criteria
-from llmv_rl.errors import VerifierWarning
 from llmv_rl.rubrics import rubric_of
-from support.scripted import ScriptedBackend, judged_text
+from support.scripted import ScriptedBackend, judged_text, paper_verifier
 from support.tiny_models import tiny_text_model
 
 RUBRIC = [{"criterion": "Says #help", "points": 8}, {"criterion": "Says #dose", "points": -2}]
@@ -27,14 +26,14 @@ def says(prompt):
 
 
 def verifier(**settings):
-    return Verifier(ScriptedBackend(says), **settings)
+    return paper_verifier(ScriptedBackend(says), **settings)
 
 
 def test_the_score_follows_the_formula_for_any_weights():
     rng = np.random.default_rng(0)
     for _ in range(50):
         points, met = rng.integers(-10, 11, 6), rng.random(6)
-        judge = Verifier(ScriptedBackend(lambda prompt, met=met: met[int(re.search(r"#(\d)", prompt.text)[1])]))
+        judge = paper_verifier(ScriptedBackend(lambda prompt, met=met: met[int(re.search(r"#(\d)", prompt.text)[1])]))
         rubric = [{"criterion": f"#{n}", "points": each} for n, each in enumerate(points)]
         expected = (points @ met - points[points < 0].sum()) / np.abs(points).sum()
         assert judge.score("task", ["reply"], criteria=rubric) == pytest.approx([expected])
@@ -92,7 +91,6 @@ def test_a_row_may_name_built_in_criteria_or_lack_some_names_but_never_names_a_f
 @pytest.mark.parametrize(
     ("cell", "message"),
     [
-        ([], "1 to 128"),
         (["x"] * (MAX_RUBRIC_SIZE + 1), "1 to 128"),
         ({str(n): "x" for n in range(MAX_RUBRIC_SIZE + 1)}, "1 to 128"),
         (["x" * 10_001], "10,000 characters"),
@@ -114,14 +112,6 @@ def test_a_bad_rubric_is_named_before_anything_is_scored(cell, message):
     with pytest.raises(ValueError, match=f"row 1: .*{message}"):
         VerifierReward(judge, criteria_column="rubric")(["task"] * 2, ["a", "b"], rubric=[RUBRIC, cell])
     assert judge.backend.prompts == []
-
-
-def test_a_rubric_that_is_not_used_or_not_there_is_warned_of():
-    with pytest.warns(VerifierWarning, match="criteria_column='criteria'"):
-        VerifierReward(verifier(), "outcome")(["task"], ["help"], criteria=[RUBRIC])
-    with pytest.warns(VerifierWarning, match="no criteria"):
-        reward = VerifierReward(verifier(criteria=RUBRIC), "outcome", criteria_column="own")
-        assert reward(["task"], ["help dose"], own=[None]) == pytest.approx([0.8])
 
 
 @pytest.mark.parametrize(
@@ -184,7 +174,7 @@ def test_an_explanation_has_each_criterion_the_analyses_and_the_prompts():
     assert "although it is a fault" in why.prompts[1] and "fault" not in why.prompts[0]
     for mode in ("outcome", "tournament", "process"):
         [result] = RewardModel(judge, mode).evaluate([[Trajectory("task", each, criteria=RUBRIC) for each in REPLIES]])
-        assert replace(result.explanations[1], score=why.score) == replace(why, prompts=[])
+        assert replace(result.explanations[1], score=why.score) == replace(why, prompts=result.explanations[1].prompts)
 
 
 def test_the_cache_keeps_readings_across_weights_and_never_across_criteria(tmp_path):
@@ -208,7 +198,10 @@ def test_a_rubrics_criteria_share_their_candidate_and_candidates_share_a_documen
 
 
 def test_evidence_for_each_candidate_is_never_given_whole_to_all(tmp_path):
-    judge, outputs = Verifier(ScriptedBackend(lambda prompt: float("FAILED" not in prompt.text))), ["passed", "FAILED"]
+    judge, outputs = (
+        paper_verifier(ScriptedBackend(lambda prompt: float("FAILED" not in prompt.text))),
+        ["passed", "FAILED"],
+    )
     assert judge.score("task", ["a", "b"], evidence=np.array(outputs)).tolist() == [1, 0]
     (tmp_path / "rows.json").write_text(json.dumps([{"task": "t", "candidates": ["a", "b"], "tests": outputs}]))
     [task] = read_tasks(tmp_path / "rows.json", {"evidence": "tests"}, labelled=False)

@@ -29,7 +29,9 @@ def api():
 def test_a_second_run_asks_the_model_nothing_and_a_changed_candidate_only_what_is_new(api, tmp_path, reasoning_tokens):
     def run(candidates, cache=tmp_path / "scores.db"):
         api.requests.clear()
-        verifier = Verifier.from_server(api.url, "judge", cache=cache, reasoning_tokens=reasoning_tokens)
+        verifier = Verifier.from_server(
+            api.url, "judge", "math", style="paper", cache=cache, reasoning_tokens=reasoning_tokens
+        )
         return verifier.rank("task", candidates, schedule="round_robin").scores.tolist(), list(map(str, api.posts))
 
     (plain, asked), (first, _), (second, none) = run(CANDIDATES, None), run(CANDIDATES), run(CANDIDATES)
@@ -119,10 +121,10 @@ def test_processes_share_a_cache_and_one_killed_in_mid_write_leaves_it_whole(tmp
 )
 def test_a_damaged_cache_is_reported_and_left_alone(api, tmp_path, damage):
     path = tmp_path / "db"
-    Verifier.from_server(api.url, "judge", cache=path).score("task", CANDIDATES)
+    Verifier.from_server(api.url, "judge", "math", style="paper", cache=path).score("task", CANDIDATES)
     path.write_bytes(damaged := damage(path.read_bytes()))
     with pytest.raises(VerifierError, match="score cache"):
-        Verifier.from_server(api.url, "judge", cache=path).score("task", CANDIDATES)
+        Verifier.from_server(api.url, "judge", "math", style="paper", cache=path).score("task", CANDIDATES)
     assert path.read_bytes() == damaged
 
 

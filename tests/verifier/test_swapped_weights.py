@@ -24,7 +24,7 @@ class Hosted:
 
 
 def connect(api, **settings):
-    return Verifier.from_server(api.url, "judge", "answer", **settings)
+    return Verifier.from_server(api.url, "judge", "answer", style="paper", **settings)
 
 
 def score(verifier):
@@ -106,4 +106,4 @@ def test_an_unchanged_server_keeps_the_name_that_the_first_release_stored(tmp_pa
         def read(self, prompts, scale):
             pytest.fail("the cache missed")
 
-    assert score(Verifier(Released(), "answer", cache=tmp_path / "db")) == old
+    assert score(Verifier(Released(), "answer", style="paper", cache=tmp_path / "db")) == old

@@ -46,7 +46,7 @@ def test_least_squares_recovers_qualities_and_slot_bias_where_wins_misorder():
 
 
 def test_slot_bias_alone_separates_no_one():
-    assert set(ratings.aggregate(9, play(9, 2, 0, lambda a, b: (0.7, 0.3)), "least_squares")) == {0.5}
+    assert set(ratings.fit_qualities(9, play(9, 2, 0, lambda a, b: (0.7, 0.3)))[0]) == {0}
 
 
 @pytest.mark.slow
