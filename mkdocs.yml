@@ -28,13 +28,10 @@ nav:
       - Your own task: own-task.md
       - DSRL-SAC on LIBERO: dsrl.md
       - Running on GPUs: gpu.md
-      - Sweeps and reports: experiments.md
-      - Reproducing the paper: paper.md
+      - Sweeps and the paper: sweeps.md
   - Evidence:
       - What has been run: status.md
-      - Does it help GRPO?: grpo-studies.md
-      - Does it help robots?: studies.md
-      - Performance: performance.md
+      - Evidence: evidence.md
   - API: api.md
   - Project:
       - Upgrading: upgrading.md

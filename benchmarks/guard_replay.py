@@ -1,4 +1,4 @@
-"""Replay stored judges through the guard, and spoil the strong one halfway. See docs/guard.md."""
+"""Replay stored judges through the guard, and spoil the strong one halfway. See docs/evidence.md."""
 
 import argparse
 import json

@@ -1,22 +1,20 @@
-"""How well each schedule orders a group, against the tokens that it computes. See docs/tournaments.md."""
+"""How well each schedule orders a group, against the tokens that it computes. See docs/evidence.md."""
 
 import argparse
 import json
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from fitted_judge import Errors, SimulatedJudge
-from integer_linear import load_in_integers
-from styles import Kept
 from transformers import AutoTokenizer
 from workloads import Recorder, Texts
 
+from llmv_recipes.runs.statistics import mean_over_seeds
 from llmv_rl import Verifier
-from llmv_rl.analysis import read_tasks, statistics
 from llmv_rl.backends.encoding import PromptEncoder
 from llmv_rl.backends.local.plan import plan_prefixes
 from llmv_rl.backends.scripted import ScriptedBackend
@@ -26,19 +24,23 @@ from llmv_rl.trajectory import Attempt
 from llmv_rl.verifier import TournamentRules
 
 MODEL = "HuggingFaceTB/SmolLM3-3B"
-STORED = Path(__file__).parent / "results" / "schedules" / "smollm3.jsonl"
+STORED = Path(__file__).parent / "results" / "schedules.jsonl"
 SCHEDULES = {
     "pointwise": None,
     "seeded": TournamentRules("seeded"),
     "seeded, budget 1": TournamentRules("seeded", budget=1),
     "v1": TournamentRules("v1", aggregation="wins"),
     "v1, least squares": TournamentRules("v1"),
-    "pivot": TournamentRules(),
+    "pivot": TournamentRules("pivot"),
     "round robin": TournamentRules("round_robin"),
 }
-TOO_DEAR_TO_MEASURE = ("seeded, budget 1", "round robin")
-ACCURACIES = {"alone": 0.80, "compared": 0.83}  # On 100 pairs (docs/styles.md), which fix them better than 6 groups do.
-TASK_TOKENS, CANDIDATE_TOKENS, COUNTED_GROUPS, MEASURED_SIZE = 80, 512, 5, 8
+NOT_MEASURED = ("seeded, budget 1", "round robin")
+ACCURACIES = {"alone": 0.80, "compared": 0.83}  # On 100 pairs, which fix them better than 6 groups do.
+TASK_TOKENS = 80
+CANDIDATE_TOKENS = 512
+COUNTED_GROUPS = 5
+SIZE = 16
+MEASURED_SIZE = 8
 
 
 def play(backend: Any, group: Sequence[Attempt], name: str, **settings: Any) -> tuple[list[float], list[Any]]:
@@ -52,8 +54,7 @@ def play(backend: Any, group: Sequence[Attempt], name: str, **settings: Any) -> 
 
 def agreement(scores: Sequence[float], right: Sequence[bool]) -> float:
     """The share of right-wrong pairs that are in the right order. A tie counts half."""
-    found, truth = np.array(scores), np.array(right)
-    return float(pair_wins(found, truth).mean())
+    return float(pair_wins(np.array(scores), np.array(right, dtype=float)).mean())
 
 
 def stored() -> list[dict[str, Any]]:
@@ -62,19 +63,18 @@ def stored() -> list[dict[str, Any]]:
 
 def measure(data: Path, count: int, cache: Path) -> None:
     """Four right and four wrong solutions of each of the `count` shortest problems that have as many."""
+    solutions: dict[str, dict[str, bool]] = {}
+    for row in map(json.loads, data.read_bytes().splitlines()):
+        solutions.setdefault(row["task"], {})[row["candidate"]] = bool(row["label"])
     rng, groups = random.Random(0), []
-    for task in read_tasks(data):
-        known = dict(zip(task.attempts(2, use_reference=False), task.outcomes, strict=True))
-        kinds = [[each for each in known if known[each] == outcome] for outcome in (1, 0)]
+    for task, labels in solutions.items():
+        kinds = [[text for text in labels if labels[text] == is_right] for is_right in (True, False)]
         if min(map(len, kinds)) >= MEASURED_SIZE // 2:
-            groups.append([each for kind in kinds for each in rng.sample(kind, MEASURED_SIZE // 2)])
-    local = Verifier.from_model(load_in_integers(MODEL), AutoTokenizer.from_pretrained(MODEL), batch_tokens=480).backend
+            groups.append([Attempt(task, (text,)) for kind in kinds for text in rng.sample(kind, MEASURED_SIZE // 2)])
+    backend = Verifier.from_pretrained(MODEL).backend
     rows = stored() if STORED.exists() else []
     for group in sorted(groups, key=lambda group: sum(len(str(each.steps)) for each in group))[len(rows) : count]:
-        backend = Kept(local, f"{MODEL} True")
-        played = {
-            name: play(backend, group, name, cache=cache) for name in SCHEDULES if name not in TOO_DEAR_TO_MEASURE
-        }
+        played = {name: play(backend, group, name, cache=cache) for name in SCHEDULES if name not in NOT_MEASURED}
         games = sorted({(a, b, round(x, 6), round(y, 6)) for _, games in played.values() for a, b, x, y in games})
         scores = {name: np.round(each, 8).tolist() for name, (each, _) in played.items()}
         rows.append({"right": [n < MEASURED_SIZE // 2 for n in range(MEASURED_SIZE)], "scores": scores, "games": games})
@@ -103,7 +103,7 @@ def simulate(errors: Errors, size: int, count: int, tokenizer: Any) -> tuple[dic
 def show(title: str, agreements: dict[str, list[float]], tokens: dict[str, float]) -> None:
     print(f"\n{title}\n\n| Schedule | Agreement | Less the pivots' | Tokens | Share of the pivots' |\n{'|---' * 5}|")
     for name, each in agreements.items():
-        lead = statistics.mean(np.subtract(each, agreements["pivot"]).tolist()) or {}
+        lead = mean_over_seeds(np.subtract(each, agreements["pivot"]).tolist()) or {}
         interval = "{value:+.3f} ({low:+.3f} to {high:+.3f})".format(**lead)
         cost = f"{tokens[name]:,.0f} | {tokens[name] / tokens['pivot']:.2f}" if tokens else "|"
         print(f"| {name} | {np.mean(each):.3f} | {interval} | {cost} |")
@@ -111,7 +111,7 @@ def show(title: str, agreements: dict[str, list[float]], tokens: dict[str, float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--groups", type=int, default=200, help="simulated groups of each size")
+    parser.add_argument("--groups", type=int, default=200, help="how many to simulate")
     parser.add_argument(
         "--measure", type=Path, help="a labelled file, from which to add the groups that are not stored yet"
     )
@@ -125,11 +125,7 @@ def main() -> None:
     show(f"{MODEL}'s own scores, in {len(real)} groups of {MEASURED_SIZE}", found, {})
     errors, tokenizer = Errors.fitted(real).with_accuracies(**ACCURACIES), AutoTokenizer.from_pretrained(MODEL)
     print("\nFitted:", ", ".join(f"{name} {value:.3f}" for name, value in asdict(errors).items()))
-    for size in (8, 16):
-        show(f"The simulated judge, in groups of {size}", *simulate(errors, size, args.groups, tokenizer))
-    # One game is as uncertain as before, but all of its error is its own.
-    fresh = replace(errors, lasting_compared=0, noise=np.hypot(errors.noise, errors.lasting_compared * 2**0.5))
-    show("The same, if no error lasted from game to game", *simulate(fresh, 16, args.groups, tokenizer))
+    show(f"The simulated judge, in groups of {SIZE}", *simulate(errors, SIZE, args.groups, tokenizer))
 
 
 if __name__ == "__main__":
