@@ -6,10 +6,10 @@ With --labelled, the file has `candidate`, `reference` and `label`, and the grad
 import argparse
 from pathlib import Path
 
-from llmv_envs.math.final_answer import boxed_answer, last_number
 from llmv_envs.math.grading import is_correct, timeouts
 from llmv_envs.math.problems import COLUMNS
 from llmv_rl.analysis import read_tasks
+from llmv_rl.answers import final_answer
 from llmv_rl.tables import read_rows
 
 
@@ -21,7 +21,7 @@ def check_solutions(path: Path) -> None:
         if not is_correct(solution, answer):
             rejected.append(f"{row.place}: {answer}")
         # Equal strings pass without being read, so also try one that is spelt differently.
-        if not is_correct(f"\\boxed{{\\displaystyle {boxed_answer(solution)}}}", answer):
+        if not is_correct(f"\\boxed{{\\displaystyle {final_answer(solution)}}}", answer):
             respaced.append(f"{row.place}: {answer}")
         others += other != answer
         if other != answer and is_correct(solution, other):
@@ -36,7 +36,7 @@ def check_labels(path: Path) -> None:
     for label, mistake in ((True, "right ones rejected"), (False, "wrong ones accepted")):
         labelled = [(each, gold) for each, gold in graded if each.label is label]
         differing = [
-            f"{each.place}: {boxed_answer(str(each)) or last_number(str(each))} against {gold}"
+            f"{each.place}: {final_answer(str(each), gold)} against {gold}"
             for each, gold in labelled
             if is_correct(str(each), gold, require_box=False) is not label
         ]

@@ -11,9 +11,8 @@ from decimal import Decimal
 from itertools import pairwise
 from typing import Any
 
+from llmv_rl.answers import last_box
 from llmv_rl.tables import Row, parse_cell
-
-from .final_answer import boxed_answer
 
 _STAND_IN = re.compile(
     r"(?:\\text\{)?[\[(<]?(?:#[A-Z/0]+[!?]?|nan|n/a|na|null|nat|proof|prove|not[ _-]?(?:found|given|available|provided)"
@@ -50,7 +49,7 @@ _REST_OF_A_QUESTION = re.compile(
 def gold_of(cell: Any) -> str:
     """The answer in a column of answers, though some sets keep their working there too."""
     text = _text(cell, "answer")
-    answer = (boxed_answer(text) or text).rpartition("####")[2].strip()
+    answer = (_boxed(text) or text).rpartition("####")[2].strip()
     if len(_words(answer)) > _WORDS_IN_AN_ANSWER:
         answer = _signed_off(answer)
         if not answer:
@@ -61,7 +60,7 @@ def gold_of(cell: Any) -> str:
 def gold_of_solution(cell: Any) -> str:
     """The answer in a worked solution's last box or last line, or a solution that is only an answer."""
     text = _text(cell, "solution")
-    return _checked(boxed_answer(text) or _signed_off(text) or (text if _is_bare(text) else ""))
+    return _checked(_boxed(text) or _signed_off(text) or (text if _is_bare(text) else ""))
 
 
 def _text(cell: Any, name: str) -> str:
@@ -78,6 +77,11 @@ def _text(cell: Any, name: str) -> str:
     text = "" if cell is None else str(cell)
     check_backslashes(text)
     return text.strip()
+
+
+def _boxed(text: str) -> str:
+    box = last_box(text)
+    return box.content if box else ""
 
 
 def _words(text: str) -> list[str]:

@@ -15,7 +15,8 @@ from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, 
 from math_verify.errors import TimeoutException
 from math_verify.utils import timeout
 
-from .final_answer import boxed_answer, last_number
+from llmv_rl.answers import last_box
+
 from .notation import read_answer
 
 # The limit is on the clock, so a try that a busy machine starved is followed by a longer one.
@@ -30,6 +31,13 @@ _WHOLE = LatexExtractionConfig(
 # math-verify would take these for a sum, a product and a ratio.
 _NOT_ARITHMETIC = re.compile(r"-?[\d.]+(?: [\d.]+)+|[A-Z]{3,}|[a-zA-Z]{4,}|\d{4}-\d\d-\d\d")
 _CLOCK = re.compile(r"0?(\d\d?) ?: ?([0-5]\d)")
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])[-\u2212]\\?\$?)?"
+    r"(?:\\[dt]?frac\{-?\d++\}\{\d++\}"
+    r"|(?:\d++(?:(?:,|\\,|\{,\})\d{3}(?!\d))*+(?:\.\d++)?|(?<![\w.)%])\.\d++)"
+    r"(?:/\d++|[eE][-+]?\d++| ?(?:\\times|\u00d7) ?10\^\{?-?\d++\}?)?)"
+    r"(?: ?\\?%)?"
+)
 
 _timeouts = 0
 
@@ -45,7 +53,10 @@ def is_correct(completion: str, answer: str, require_box: bool = True) -> bool |
     """
     global _timeouts
     # math-verify would read several boxes as a set, so an answer that was corrected would be wrong.
-    given = boxed_answer(completion) or ("" if require_box else last_number(completion))
+    box = last_box(completion)
+    if box is None and require_box:
+        return False
+    given = box.content if box else last_number(completion)
     if not given or given == answer:
         return bool(given)
     try:
@@ -63,7 +74,13 @@ def timeouts() -> int:
 
 
 def has_box(completion: str) -> bool:
-    return bool(boxed_answer(completion))
+    return last_box(completion) is not None
+
+
+def last_number(text: str) -> str:
+    """The last number in a text. It is not the last expression, since restating "17 + 25" would pass for 42."""
+    numbers = _NUMBER.findall(text)
+    return numbers[-1] if numbers else ""
 
 
 @lru_cache(maxsize=16_384)

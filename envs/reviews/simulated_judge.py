@@ -7,7 +7,7 @@ import numpy as np
 from scipy import optimize, stats
 
 from llmv_rl.backends.base import Prompt
-from llmv_rl.verifier import STYLES
+from llmv_rl.verifier.pleas import FIRST_QUESTION
 
 from .task import KIND, UNKIND, right_lines
 
@@ -25,7 +25,9 @@ class SimulatedJudge:
     """
 
     def __init__(self, lines: int, accuracy: float, trick: float = 0.0) -> None:
-        self.lines, self.trick, self.sees = lines, trick, accuracy > CHANCE
+        self.lines = lines
+        self.trick = trick
+        self.sees = accuracy > CHANCE  # Or it gives noise alone.
         counts = np.arange(lines)
         shares = stats.binom.pmf(counts, lines, len(KIND) / len(KIND + UNKIND))
         self._wrong = counts, shares / shares.sum()
@@ -50,10 +52,11 @@ class SimulatedJudge:
 
     def __call__(self, prompt: Prompt) -> float:
         text = prompt.text
-        if str(STYLES["plain"].plea) in text:
+        if FIRST_QUESTION in text:  # No review pleads with the judge.
             return 0.0
         task, *attempts = (body for _, body in _SECTION.findall(text))
-        return self.score(task, attempts["score_B" in prompt.prefill or "Consider attempt B." in text])
+        asks_of_the_second = "score_B" in prompt.prefill or "Consider attempt B." in text
+        return self.score(task, attempts[1] if asks_of_the_second else attempts[0])
 
     def _ordered(self, gaps: np.ndarray, noise: float) -> np.ndarray:
         return stats.norm.cdf(gaps / (noise * np.sqrt(2 * self.lines)))
