@@ -53,6 +53,7 @@ def parts(device: str, shapes: str, work: Path) -> dict[str, Part]:
         "cuda_tests": Part((*SCORER_NEEDS, "pytest", "torchvision", "PIL"), 200, tests, lambda _: counts(report)),
         "benchmark": Part(SCORER_NEEDS, 120, scoring("tournament_16" if shapes == "8b" else "tournament", 2)),
         "frame_scorer": Part((*SCORER_NEEDS, "torchvision", "PIL"), 120, scoring("frames", 8)),
+        "rendering": Part(("mujoco", "gymnasium", "OpenGL"), 60, ["benchmarks/draw_beside_cuda.py"]),
         "grpo": Part((*SCORER_NEEDS, "trl", "peft", "datasets", "math_verify", "yaml"), SECONDS_IN_ALL, grpo),
     }
 
@@ -96,7 +97,7 @@ def installed(package: str) -> str | None:
 def main() -> int:
     started, device = time.perf_counter(), "cuda" if torch.cuda.is_available() else "cpu"
     parser = argparse.ArgumentParser(prog="scripts/check-gpu", description=__doc__)
-    parser.add_argument("--shapes", choices=["8b", "toy"], help="by default 8b on a card, and toy without one")
+    parser.add_argument("--shapes", choices=["8b", "toy"], help="by default 8b on a GPU, and toy without one")
     parser.add_argument("--parts", nargs="+", choices=list(parts(device, "toy", ROOT)), help="by default all")
     parser.add_argument(
         "--output", type=Path, default=Path("runs/check-gpu.json"), help="each part's log goes beside it"
