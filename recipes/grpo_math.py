@@ -18,11 +18,13 @@ from typing import Any
 from llmv_rl import VerifierError
 from llmv_rl.errors import needs_extra
 from llmv_rl.files import write_json
+from llmv_rl.flags import Parser
 
 with needs_extra("grpo"):
     from llmv_recipes.grpo.checks import checks
     from llmv_recipes.grpo.data import load_data, load_held_out
     from llmv_recipes.grpo.evaluation import Evaluator
+    from llmv_recipes.grpo.merging import export
     from llmv_recipes.grpo.monitor import HEADLINES, Monitor
     from llmv_recipes.grpo.policy import load_base_model, load_tokenizer, set_threads, with_adapter
     from llmv_recipes.grpo.rewards import build_rewards, load_verifier, restore_hacking_watch, verifier_among
@@ -33,7 +35,14 @@ with needs_extra("grpo"):
     from llmv_recipes.runs.console import EXIT_STATUS, StopRequest, fail, one_line_errors, say
     from llmv_recipes.runs.folder import RunFolder, is_main_process
     from llmv_recipes.runs.machine import avoid_cudnn_attention
-    from llmv_recipes.runs.settings import Values, evaluation_folder, open_run, read_flags, settings_of_run
+    from llmv_recipes.runs.settings import (
+        Values,
+        add_evaluate_flag,
+        evaluation_folder,
+        open_run,
+        read_flags,
+        settings_of_run,
+    )
     from llmv_recipes.runs.tracking import TokenBudget, open_log
 
 EVALUATION_FORMAT = 1
@@ -45,14 +54,21 @@ EVALUATION_FLAGS = (
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    flags = read_flags(GrpoSettings, argv)
+    flags = read_flags(GrpoSettings, argv, add_flags)
     avoid_cudnn_attention()
     if flags["evaluate"]:
         evaluate_run(flags["evaluate"].expanduser(), flags)
-        return
-    settings, run = open_run(GrpoSettings, flags)
-    with run:
-        train(settings, run)
+    elif flags["export"]:
+        export_run(flags["export"].expanduser(), flags)
+    else:
+        settings, run = open_run(GrpoSettings, flags)
+        with run:
+            train(settings, run)
+
+
+def add_flags(parser: Parser) -> None:
+    add_evaluate_flag(parser)
+    parser.add_argument("--export", metavar="RUN", type=Path, help="train nothing, and merge this run's adapter")
 
 
 def train(settings: GrpoSettings, run: RunFolder) -> None:
@@ -71,6 +87,8 @@ def train(settings: GrpoSettings, run: RunFolder) -> None:
         if budget.is_spent and not is_trained:
             fail(budget.notice)
         require(checks(settings, run.path))
+        for sentence in settings.idle_settings():
+            say(f"warning: {sentence}")
 
         # Load the data, the verifier and the policy. A wrong name, address or key should not wait for its weights.
         tokenizer = load_tokenizer(settings)
@@ -144,15 +162,14 @@ def evaluate_run(run: Path, flags: Values) -> None:
     """Evaluate a run's latest adapter, and write `evaluation.json` to a new folder. The run itself is only read."""
     with one_line_errors():
         settings = settings_of_run(GrpoSettings, run, flags, EVALUATION_FLAGS)
+        adapter = latest_adapter(run)
         checkpoint, step = latest_checkpoint(run)
-        if not (checkpoint or (run / "adapter").is_dir()):
-            raise ValueError(f"{run} has no checkpoint and no adapter to evaluate")
         if not settings.eval_size:
             raise ValueError("give --eval-size, the number of problems to evaluate on")
         data = re.sub(r"[^\w.-]+", "-", "-".join(Path(settings.eval_data).parts[-2:])).lstrip(".-")
         folder = evaluation_folder(run, settings.output_dir, f"{data}-{settings.eval_size}x{settings.max_new_tokens}")
         if settings.has_checker and not settings.save_rollouts:  # Nothing needs the verifier.
-            settings = replace(settings, beta=0, placebo=False, correct_weight=1)
+            settings = settings.without_verifier()
 
         tokenizer = load_tokenizer(settings)
         problems = load_held_out(settings, tokenizer)
@@ -160,7 +177,7 @@ def evaluate_run(run: Path, flags: Values) -> None:
         verifier = load_verifier(settings)
         policy = with_adapter(load_base_model(settings), settings)
         rewards = build_rewards(settings, policy, tokenizer, verifier)
-        policy.load_adapter(checkpoint or str(run / "adapter"), "default")
+        policy.load_adapter(adapter, "default")
         folder.mkdir(parents=True, exist_ok=True)
         trainer = build_trainer(replace(settings, mode="outcome"), folder, policy, tokenizer, rewards, problems)
         writer = RolloutWriter(settings, folder, 0) if settings.save_rollouts else None
@@ -177,6 +194,23 @@ def evaluate_run(run: Path, flags: Values) -> None:
         write_json(folder / "evaluation.json", evaluation | results)
     for name in results.keys() & HEADLINES.keys():
         say(f"The adapter's {HEADLINES[name]} on {len(problems)} problems is {results[name]:.3f}. See {folder}")
+
+
+def export_run(run: Path, flags: Values) -> None:
+    """Write a run's policy as one model, with its latest adapter merged in."""
+    with one_line_errors():
+        folder = Path(flags.get("output_dir") or run / "merged").expanduser()
+        if folder.exists() and any(folder.iterdir()):
+            raise ValueError(f"{folder} is not empty; choose another --output-dir")
+        export(latest_adapter(run), folder)
+    say(f"The merged model is in {folder}.")
+
+
+def latest_adapter(run: Path) -> str:
+    checkpoint = latest_checkpoint(run).path
+    if not (checkpoint or (run / "adapter").is_dir()):
+        raise ValueError(f"{run} has no checkpoint and no adapter")
+    return checkpoint or str(run / "adapter")
 
 
 if __name__ == "__main__":

@@ -1,40 +1,48 @@
-"""Samples and labels a policy's completions: `python -m llmv_recipes.sample_rollouts OUTPUT [GRPO'S FLAGS]`."""
+"""`llmv rollouts`: samples from the GRPO recipe's policy, labels the completions, and says whether a judge can pay."""
 
-import argparse
 import sys
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
+from llmv_rl import VerifierError
+from llmv_rl.completions.columns import numbers
 from llmv_rl.errors import check_count, needs_extra
 from llmv_rl.files import JsonlLog
+from llmv_rl.flags import Parser
 
 with needs_extra("grpo"):
-    import torch
     from tqdm.auto import tqdm
-    from transformers import TrainerState, set_seed
+    from transformers import set_seed
 
+    from llmv_recipes.grpo.advice import Cost, advise, group_metrics
     from llmv_recipes.grpo.data import load_data
-    from llmv_recipes.grpo.policy import (
-        Batch,
-        Problem,
-        as_batch,
-        generate,
-        load_base_model,
-        load_tokenizer,
-        prompt_ids,
-        set_threads,
-    )
-    from llmv_recipes.grpo.rewards import build_checker, grade_outside_training
+    from llmv_recipes.grpo.policy import Batch, Problem, load_base_model, load_tokenizer, prompt_ids, set_threads
+    from llmv_recipes.grpo.rewards import build_checker, build_rewards, load_verifier, verifier_among
     from llmv_recipes.grpo.rollouts import labelled_rows
     from llmv_recipes.grpo.settings import GrpoSettings
+    from llmv_recipes.grpo.trainer import RecipeTrainer, build_trainer
     from llmv_recipes.runs.console import one_line_errors, say
     from llmv_recipes.runs.settings import new_settings, read_flags
 
+TIMED_GROUPS = 4
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.prog, parser.usage = "llmv rollouts", "%(prog)s OUTPUT [--preset PRESET] [FLAGS]"
-    parser.description = "Sample completions from the GRPO recipe's policy and label them, for an audit."
+
+class Samples(NamedTuple):
+    """Each group's grades, what a training step's worth of them cost the policy, and the last batch."""
+
+    grades: list[Sequence[float]]
+    cost: Cost
+    last_batch: Batch
+
+
+def add_flags(parser: Parser) -> None:
+    parser.prog = "llmv rollouts"
+    parser.usage = "%(prog)s OUTPUT [--preset PRESET] [FLAGS]"
+    parser.description = "Sample and label completions of the GRPO recipe's policy, and say whether a judge can pay."
     parser.add_argument("output", type=Path, nargs="?", help="the JSONL file to write")
     parser.add_argument("--tasks", type=int, default=30, help="stop when this many have right and wrong answers (30)")
     parser.add_argument("--max-problems", type=int, default=500, help="or after this many problems (500)")
@@ -43,48 +51,85 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def main(argv: Sequence[str]) -> None:
     flags = read_flags(GrpoSettings, argv, add_flags)
     settings = new_settings(GrpoSettings, flags)
-    output, wanted = flags["output"], flags["tasks"]
-    with one_line_errors():
-        check_count("--tasks", wanted)
+    output = flags["output"]
+    with one_line_errors(), TemporaryDirectory() as folder:
+        check_count("--tasks", flags["tasks"])
         check_count("--max-problems", flags["max_problems"])
         if output is None or output.suffix.lower() != ".jsonl" or output.exists():
             raise ValueError(f"{output or 'the output'} must be a new file whose name ends in .jsonl")
-        if not settings.has_checker or settings.tools or settings.environment:
-            raise ValueError("this labels single replies with a checker; otherwise train with --save-rollouts")
+        if not settings.has_checker:
+            raise ValueError("this labels completions with a checker; with --reward none, train with --save-rollouts")
         output.parent.mkdir(parents=True, exist_ok=True)
         tokenizer = load_tokenizer(settings)
-        checker = build_checker(settings, tokenizer)
-        assert checker is not None
         problems = load_data(settings, tokenizer)[0].shuffle(settings.seed)
         problems = problems.select(range(min(flags["max_problems"], len(problems))))
-        policy = load_base_model(settings).to("cuda" if torch.cuda.is_available() else "cpu")
-    set_threads(settings)
-    set_seed(settings.seed)
+        set_threads(settings)
 
-    sampled, mixed = 0, 0
-    with tqdm(desc="right and wrong", total=wanted) as bar:
-        for group in sample_groups(policy, tokenizer, list(problems), settings):
-            rows = labelled_rows(group, grade_outside_training(checker, group, TrainerState()), settings)
-            JsonlLog(output).append(rows)
-            sampled += 1
-            if len({row["label"] for row in rows} - {None}) > 1:
-                mixed += 1
-                bar.update()
-            if mixed == wanted:
-                break
-    say(f"{output} has {sampled} problems, of which {mixed} have both a right and a wrong answer.")
+        # The trainer samples exactly as it would in training. The judge is not loaded until the samples are saved.
+        sampling = replace(settings.without_verifier(), use_vllm=False, kl_weight=0)
+        policy = load_base_model(settings)
+        rewards = build_rewards(sampling, policy, tokenizer, None)
+        trainer = build_trainer(sampling, Path(folder), policy, tokenizer, rewards, problems)
+        set_seed(settings.seed)
+        samples = sample(trainer, list(problems), settings, output, flags["tasks"])
+
+        if shares := group_metrics(samples.grades):
+            judge_cost = time_the_judge(samples.last_batch, policy, tokenizer, settings)
+            say(advise(shares, len(samples.grades) * settings.group_size, samples.cost, judge_cost))
+            say("The policy's time is that of sampling with transformers alone. A run's first steps give all of it.")
 
 
-def sample_groups(policy: Any, tokenizer: Any, problems: Sequence[Problem], settings: GrpoSettings) -> Iterator[Batch]:
-    """A group of completions for each problem, sampled as training would sample them."""
+def sample(
+    trainer: RecipeTrainer, problems: Sequence[Problem], settings: GrpoSettings, output: Path, wanted: int
+) -> Samples:
+    """Write a group for each problem to `output`, until `wanted` groups have both a right and a wrong answer."""
+    checker = build_checker(settings)
+    assert checker is not None
     size = settings.group_size
     at_once = max(1, settings.eval_batch_size // size)
-    for start in range(0, len(problems), at_once):
-        repeated = [problem for problem in problems[start : start + at_once] for _ in range(size)]
-        prompts = prompt_ids(tokenizer, repeated, settings)
-        completion_ids = generate(policy, tokenizer, prompts, settings.max_new_tokens, settings.temperature)
-        for first in range(0, len(repeated), size):
-            yield as_batch(repeated[first : first + size], completion_ids[first : first + size], tokenizer)
+    grades: list[Sequence[float]] = []
+    mixed, played, tokens, seconds = 0, 0, 0, 0.0
+    with tqdm(desc="right and wrong", total=wanted) as bar:
+        while played < len(problems) and mixed < wanted:
+            repeated = [dict(problem) for problem in problems[played : played + at_once] for _ in range(size)]
+            started = time.perf_counter()
+            batch = trainer.play(repeated)
+            seconds += time.perf_counter() - started
+            played += len(repeated) // size
+            tokens += sum(map(len, prompt_ids(trainer.processing_class, repeated, settings) + batch["completion_ids"]))
+
+            labels = numbers(batch, checker)
+            rows = labelled_rows(batch, labels, settings)
+            for first in range(0, len(rows), size):
+                if mixed == wanted:
+                    break
+                group = rows[first : first + size]
+                JsonlLog(output).append(row | {"group": len(grades)} for row in group)
+                grades.append(labels[first : first + size])
+                if len({row["label"] for row in group} - {None}) > 1:
+                    mixed += 1
+                    bar.update()
+    say(f"{output} has {len(grades)} problems, of which {mixed} have both a right and a wrong answer.")
+    steps = played / settings.groups_per_step
+    return Samples(grades, Cost(tokens / steps, seconds / steps), batch)
+
+
+def time_the_judge(batch: Batch, policy: Any, tokenizer: Any, settings: GrpoSettings) -> Cost | None:
+    """What the recipe's reward takes for a step, from a few groups. `None` if there is no judge, or it fails."""
+    count = min(TIMED_GROUPS * settings.group_size, len(batch["prompts"]))
+    batch = {name: value[:count] if isinstance(value, list) else value for name, value in batch.items()}
+    try:
+        reward = verifier_among(build_rewards(settings, policy, tokenizer, load_verifier(settings)))
+        if reward is None:
+            return None
+        reward.model.verifier.score("What is 1 + 1?", ["2", "3"])  # Loading the weights is no part of a step.
+        reward(**batch, group_ids=[row // settings.group_size for row in range(count)])
+    except VerifierError as error:
+        say(f"The judge could not be timed: {error}")
+        return None
+    tokens = reward.metrics["verifier/prompt_tokens"] + reward.metrics["verifier/output_tokens"]
+    steps = count / settings.completions_per_step
+    return Cost(tokens / steps, reward.metrics["verifier/seconds"] / steps)
 
 
 if __name__ == "__main__":

@@ -4,12 +4,16 @@ import copy
 import random
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
 
 from llmv_envs.math.problems import GENERATED, Problem, ProblemSet, generated_problems, load_problems
+from llmv_rl.completions.chat import read_prompt
+from llmv_rl.files import JsonlLog
 from llmv_rl.tables import MissingColumnError
+from llmv_rl.trajectory import text_of
 
 from ..runs.console import say
 from .own_task import OwnProblem, check_checker_arguments, load_own_problems
@@ -32,8 +36,10 @@ def load_data(settings: GrpoSettings, tokenizer: Any) -> tuple[Dataset, Dataset]
     elif len(unseen) < len(train):
         say(f"Left out {len(train) - len(unseen):,} training problems that are also evaluated on.")
         train = unseen
+    if settings.unsolved_in:
+        train = _only_unsolved(train, Path(settings.unsolved_in).expanduser(), settings.instruction)
     if len(train) < settings.groups_per_step:
-        raise ValueError(f"{settings.train_data} has {len(train)} problems, fewer than --groups-per-step")
+        raise ValueError(f"{settings.train_data} has {len(train)} problems to train on, fewer than --groups-per-step")
     check_checker_arguments(settings, _row(train[0], "").keys())
     return _dataset(train, settings.instruction), _dataset(held_out, settings.instruction)
 
@@ -89,6 +95,30 @@ def _short_enough(loaded: ProblemSet, settings: GrpoSettings, tokenizer: Any) ->
         raise ValueError(f"no usable problem in {description}")
     say(description)
     return kept
+
+
+def _only_unsolved(problems: list[Problem], rollouts: Path, instruction: str) -> list[Problem]:
+    """Keep the problems that a file of rollouts has graded completions of, none of them right."""
+    if not rollouts.is_file():
+        raise ValueError(f"--unsolved-in {rollouts} does not exist; llmv rollouts writes such a file")
+    is_solved: dict[str, bool] = {}
+    for line, row in JsonlLog(rollouts).numbered():
+        if row is None or "prompt" not in row:
+            raise ValueError(f"line {line} of {rollouts} is no rollout of this version; llmv rollouts writes them")
+        if isinstance(row.get("label"), int | float):
+            task = _task_text(row["prompt"])
+            is_solved[task] = is_solved.get(task, False) or row["label"] >= 1
+    tasks = [_task_text(_row(problem, instruction)["prompt"]) for problem in problems]
+    if not is_solved.keys() & set(tasks):
+        raise ValueError(f"{rollouts} has none of these problems; sample it with the same --train-data and preset")
+    unsolved = [problem for problem, task in zip(problems, tasks, strict=True) if is_solved.get(task) is False]
+    say(f"Training on the {len(unsolved):,} of {len(is_solved):,} sampled problems that have no right answer.")
+    return unsolved
+
+
+def _task_text(messages: Any) -> str:
+    """A prompt's text, without the list of tools that a saved one ends with."""
+    return text_of(read_prompt(messages).task).partition("These tools may be called:")[0].strip()
 
 
 def _sample(problems: list[Problem], size: int) -> list[Problem]:

@@ -12,10 +12,11 @@ from datasets import Dataset
 from tqdm.auto import tqdm
 
 from llmv_rl import RewardModel, VerifierReward
+from llmv_rl.completions.columns import numbers
 from llmv_rl.completions.distributed import Ranks
 
 from .policy import Batch, TokenIds, as_batch, generate, prompt_ids, stop_token_ids
-from .rewards import Rewards, build_checker, grade_outside_training, judge_context, verifier_among
+from .rewards import Rewards, build_checker, judge_context, verifier_among
 from .rollouts import RolloutWriter, Row, labelled_rows
 from .settings import GrpoSettings
 from .trainer import RecipeTrainer
@@ -45,7 +46,7 @@ class Evaluator:
         self._problems = list(problems)
         self._writer = writer
         self._stop_ids = stop_token_ids(trainer.accelerator.unwrap_model(trainer.model), trainer.processing_class)
-        self._checker = build_checker(settings, trainer.processing_class)
+        self._checker = build_checker(settings)
         self._judge = None
         verifier_reward = verifier_among(rewards)
         if verifier_reward and (writer or not self._checker):
@@ -71,18 +72,18 @@ class Evaluator:
             metrics["eval/verifier_tokens"] = verifier_tokens
         metrics["eval/cut_off_share"] = fmean(row.pop("cut_off") for row in rows)
         if self._writer:
-            self._writer.add("eval", step, rows)
+            self._writer.add("eval", step, [row | {"split": "eval", "group": n} for n, row in enumerate(rows)])
         return metrics
 
     def _grade(self, batch: Batch, to_explain: int) -> _Graded:
         """This process's rows, the first `to_explain` of them with the verifier's score."""
         if not batch["prompts"]:
             return _Graded([], 0)
-        labels = grade_outside_training(self._checker, batch, self._trainer.state) if self._checker else None
+        labels = numbers(batch, self._checker) if self._checker else None
         rows = labelled_rows(batch, labels, self._settings)
         explanations, tokens = [], 0.0
         if self._judge and to_explain:
-            first = {name: values[:to_explain] for name, values in batch.items()}
+            first = {name: value[:to_explain] if isinstance(value, list) else value for name, value in batch.items()}
             self._judge(**first, group_ids=range(len(first["prompts"])))
             explanations = self._judge.explanations()
             tokens = self._judge.metrics["verifier/prompt_tokens"] + self._judge.metrics["verifier/output_tokens"]
@@ -106,7 +107,7 @@ class Evaluator:
         problems.sort(key=lambda problem: len(problem["prompt"][-1]["content"]))  # Less padding.
         generate_with = generate_with_vllm if self._settings.use_vllm else generate_with_transformers
         completion_ids = generate_with(self._trainer, prompt_ids(tokenizer, problems, self._settings), self._settings)
-        yield as_batch(problems, completion_ids, tokenizer)
+        yield self._trainer.outside_training(as_batch(problems, completion_ids, tokenizer))
 
     def _episodes(self, ranks: Ranks) -> Iterator[Batch]:
         """TRL needs as many rows on each process, so the last batch may repeat some, which are not counted."""

@@ -11,6 +11,7 @@ from llmv_envs.math.grading import timeouts
 
 from ..runs.folder import is_main_process
 from ..runs.tracking import Log
+from . import advice
 from .settings import GrpoSettings
 
 HEADLINES = {"eval/accuracy": "accuracy", "eval/verifier_score": "score by the verifier"}
@@ -41,12 +42,15 @@ class Monitor(TrainerCallback):
         self._evaluate = evaluate
         self._stalls = StallWatch(settings.max_new_tokens)
         self._evaluation: dict[str, float] = {}
+        self._first_steps: list[dict[str, Any]] | None = None  # Until the advice has been given.
         self.finished = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._bar = tqdm(
             desc="training", total=args.max_steps, initial=state.global_step, disable=not is_main_process()
         )
+        if state.global_step == 0:
+            self._first_steps = []
         if state.global_step == 0 and self._settings.eval_size:
             self._log(0, {"completions": 0, **self._held_out(0)})
             self._bar.reset()
@@ -66,6 +70,7 @@ class Monitor(TrainerCallback):
         self._log(state.global_step, {"completions": completions, **logs, **self._evaluation})
         self.finished = self._settings.ends_at({"step": state.global_step, **self._evaluation})
         self._evaluation = {}
+        self._advise({"step": state.global_step, **logs})
         self._bar.set_postfix({short: logs[name] for name, short in _ON_THE_BAR.items() if name in logs})
         # Every step is logged before it is saved. Ranks hear of a signal at different moments, and must agree.
         if any(gather_object([self.finished or self._should_stop()])):
@@ -78,6 +83,17 @@ class Monitor(TrainerCallback):
         """A run can end on a step that was not evaluated, when it is resumed with a lower --max-steps."""
         if self._settings.eval_size and not any(row["step"] == step and "eval/cut_off_share" in row for row in rows):
             self._log(step, {"completions": step * self._settings.completions_per_step, **self._held_out(step)})
+
+    def _advise(self, row: dict[str, Any]) -> None:
+        """Say once whether the verifier is likely to pay, as soon as a new run has sampled enough."""
+        if self._first_steps is None or "groups/pass_rate" not in row:
+            return
+        self._first_steps.append(row)
+        steps, per_step = len(self._first_steps), self._settings.completions_per_step
+        if self.finished or (steps >= advice.LEAST_STEPS and steps * per_step >= advice.LEAST_COMPLETIONS):
+            if is_main_process():
+                tqdm.write(advice.advise_from_steps(self._first_steps, per_step))
+            self._first_steps = None
 
     def _log(self, step: int, row: dict[str, Any]) -> None:
         ungraded = sum(gather_object([timeouts()]))

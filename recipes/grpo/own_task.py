@@ -15,11 +15,11 @@ from transformers.utils import get_json_schema
 from llmv_envs.math.problems import Problem, ProblemSet, rows_of
 from llmv_rl.completions.chat import read_prompt
 from llmv_rl.completions.transcripts import as_chat
-from llmv_rl.rubrics import rubric_of
+from llmv_rl.rubrics import USUAL_COLUMNS, rubric_of
 from llmv_rl.tables import Row
 from llmv_rl.trajectory import text_of
 
-from .settings import GrpoSettings
+from .settings import NO_RUBRIC, GrpoSettings
 
 # TRL gives every reward function these, so a file's columns of the same names are dropped.
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -40,54 +40,55 @@ class Tools(NamedTuple):
     functions: list[Callable[..., Any]]
     environment_factory: Callable[[], Any] | None
 
-    def all(self) -> list[Callable[..., Any]]:
-        """Every tool, in the order in which TRL shows them to the policy."""
-        if self.environment_factory is None:
-            return self.functions
-        environment = self.environment_factory()
-        names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
-        offered = [name for name in names if not name.startswith("_") and name not in ("reset", "get_reward")]
-        return self.functions + [getattr(environment, name) for name in offered]
-
 
 def load_own_problems(source: str, split: str, settings: GrpoSettings) -> ProblemSet:
     """Read a file or a Hub dataset, keeping every column for the checker."""
     usual_prompts = ["prompt", "problem", "question", "task"]
     columns = {"prompt": [settings.problem_column] if settings.problem_column else usual_prompts, "answer": ["answer"]}
     required = [["prompt"], ["answer"]] if settings.use_reference else [["prompt"]]
-    named = {"answer": settings.answer_column, "rubric": settings.criteria_column, "evidence": settings.evidence_column}
+    named = {"answer": settings.answer_column, "evidence": settings.evidence_column}
+    if settings.criteria_column != NO_RUBRIC:
+        named["rubric"] = settings.criteria_column
+        if settings.beta:
+            columns["rubric"] = list(USUAL_COLUMNS)
     for key, name in named.items():
         if name:
             columns[key] = [name]
             required.append([key])
+    rows = rows_of(source, split, columns, required)
+    has_rubrics = any("rubric" in row.values for row in rows)
     problems: list[Problem] = []
     unusable = []
-    for row in rows_of(source, split, columns, required):
+    for row in rows:
         try:
-            problems.append(_problem(row, settings))
+            problems.append(_problem(row, settings, has_rubrics))
         except ValueError as error:
             unusable.append(f"{row.place} ({error})")
     return ProblemSet(source, problems, unusable)
 
 
-def _problem(row: Row, settings: GrpoSettings) -> OwnProblem:
+def _problem(row: Row, settings: GrpoSettings, has_rubrics: bool) -> OwnProblem:
     if row.fault or row.values.get("prompt") is None:
         raise ValueError(row.fault or "no prompt")
     prompt = as_chat(row.values["prompt"])
     messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": str(prompt).strip()}]
     text = text_of(read_prompt(messages).task)
-    if not (messages and all(isinstance(each.get("content"), str) for each in messages)):
+    if not (messages and all(isinstance(message.get("content"), str) for message in messages)):
         raise ValueError("each message's content must be text")
-    kept = {name.strip(): value for name, value in row.record.items() if name.strip().lower() not in _RESERVED}
+
+    columns = {name.strip(): value for name, value in row.record.items() if name.strip().lower() not in _RESERVED}
     if "answer" in row.values:
-        kept["answer"] = row.values["answer"]
-    if settings.criteria_column:
-        if rubric_of(cell := row.values.get("rubric")) is None:
-            raise ValueError("no criteria")
-        kept[settings.criteria_column] = cell
+        columns["answer"] = row.values["answer"]
+    if has_rubrics:
+        rubric = row.values.get("rubric")
+        if not rubric_of(rubric).items and settings.verifier.criteria is None:
+            raise ValueError("no rubric, and no --criteria to take its place")
+        # The reward looks for the name as it was given, or for a usual one in lower case.
+        usual_name = next((name.lower() for name in columns if name.lower() in USUAL_COLUMNS), USUAL_COLUMNS[0])
+        columns[settings.criteria_column or usual_name] = rubric
     if settings.evidence_column:
-        kept[settings.evidence_column] = row.values.get("evidence")
-    return OwnProblem(text, "", row.place, messages, kept)
+        columns[settings.evidence_column] = row.values.get("evidence")
+    return OwnProblem(text, "", row.place, messages, columns)
 
 
 def load_checker(settings: GrpoSettings) -> Callable[..., Any] | None:

@@ -1,19 +1,21 @@
-"""The recipe's rewards: correctness, format and the verifier's."""
+"""The recipe's rewards: correctness, format, length and the verifier's."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+from trl.rewards import get_soft_overlong_punishment
+
 from llmv_envs.math.grading import has_box, is_correct
 from llmv_rl import GuardedReward, RewardModel, Verifier, VerifierReward
-from llmv_rl.completions.chat import read_completion, reply_text
-from llmv_rl.completions.columns import column
+from llmv_rl.completions import replies
 from llmv_rl.placebo import ShuffledRewardModel
 from llmv_rl.trainers.async_reward import Remembered
 
-from .own_task import load_checker, load_tools
-from .policy import Batch, stop_token_ids
-from .settings import SELF, GrpoSettings
+from .own_task import load_checker
+from .policy import stop_token_ids
+from .settings import NO_RUBRIC, SELF, GrpoSettings
 
 Rewards = dict[Callable[..., Any], float]  # Each reward function, with its weight.
 
@@ -28,11 +30,14 @@ def load_verifier(settings: GrpoSettings) -> Verifier | None:
 def build_rewards(settings: GrpoSettings, policy: Any, tokenizer: Any, verifier: Verifier | None) -> Rewards:
     """The trainer's reward functions. Without `verifier`, the policy's base weights judge."""
     rewards: Rewards = {}
-    checker = build_checker(settings, tokenizer)
+    checker = build_checker(settings)
     if checker:
         rewards[checker] = settings.correct_weight
     if settings.format_weight or not settings.reward:
-        rewards[format_reward(settings, tokenizer, stop_token_ids(policy, tokenizer))] = settings.format_weight
+        rewards[format_reward(stop_token_ids(policy, tokenizer))] = settings.format_weight
+    if settings.overlong_penalty:
+        ramp = math.ceil(settings.overlong_share * settings.max_new_tokens)
+        rewards[get_soft_overlong_punishment(settings.max_new_tokens, ramp)] = settings.overlong_penalty
     if not settings.beta:
         return rewards
 
@@ -71,9 +76,9 @@ def judge_context(settings: GrpoSettings) -> dict[str, Any]:
     """The arguments of a reward that say what the judge sees beside a prompt and its completion."""
     return {
         "reference_column": "answer" if settings.use_reference else None,
-        "criteria_column": settings.criteria_column,
+        "criteria_column": False if settings.criteria_column == NO_RUBRIC else settings.criteria_column,
         "evidence": settings.evidence_column,
-        "tools": load_tools(settings).all(),
+        "tools": True,
     }
 
 
@@ -81,14 +86,14 @@ def verifier_among(rewards: Rewards) -> VerifierReward | None:
     return next((reward for reward in rewards if isinstance(reward, VerifierReward)), None)
 
 
-def build_checker(settings: GrpoSettings, tokenizer: Any) -> Remembered | None:
+def build_checker(settings: GrpoSettings) -> Remembered | None:
     """The user's checker or the maths grader. It is remembered, so that it runs once a step however many ask."""
     if not settings.has_checker:
         return None
 
     def grade_maths(answer: Sequence[str], **batch: Any) -> list[float | None]:
-        replies = _replies(batch, tokenizer, settings)
-        grades = [is_correct(reply, gold, settings.require_box) for reply, gold in zip(replies, answer, strict=True)]
+        rows = zip(replies(batch), answer, strict=True)
+        grades = [is_correct(reply, gold, settings.require_box) for reply, gold in rows]
         return [None if grade is None else float(grade) for grade in grades]
 
     checker = Remembered(load_checker(settings) or grade_maths)
@@ -96,20 +101,14 @@ def build_checker(settings: GrpoSettings, tokenizer: Any) -> Remembered | None:
     return checker
 
 
-def format_reward(settings: GrpoSettings, tokenizer: Any, stop_ids: Collection[int]) -> Callable[..., list[float]]:
+def format_reward(stop_ids: Collection[int]) -> Callable[..., list[float]]:
     """A reward of 1 for a completion whose reply has a boxed answer, and which stops by itself."""
 
     def format(**batch: Any) -> list[float]:
-        rows = zip(_replies(batch, tokenizer, settings), batch["completion_ids"], strict=True)
+        rows = zip(replies(batch), batch["completion_ids"], strict=True)
         return [float(has_box(reply) and ids[-1] in stop_ids) for reply, ids in rows]
 
     return format
-
-
-def grade_outside_training(checker: Remembered, batch: Batch, trainer_state: Any) -> list[float | None]:
-    """Call a checker with all that TRL would give it, but let it log nothing."""
-    unlogged = dict.fromkeys(("log_metric", "log_extra"), lambda *_, **__: None)
-    return list(column(batch | unlogged | {"trainer_state": trainer_state}, checker))
 
 
 def restore_hacking_watch(rewards: Rewards, rows: Sequence[dict[str, Any]]) -> None:
@@ -118,7 +117,3 @@ def restore_hacking_watch(rewards: Rewards, rows: Sequence[dict[str, Any]]) -> N
         for row in rows:
             if "verifier/hacking_alarm" in row:
                 reward.hacking_watch.update(row["verifier/mean"], row["verifier/accuracy"])
-
-
-def _replies(batch: Batch, tokenizer: Any, settings: GrpoSettings) -> list[str]:
-    return [reply_text(read_completion(completion)) for completion in batch["completions"]]

@@ -10,11 +10,14 @@ from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
 from llmv_rl import VerifierReward
-from llmv_rl.completions.chat import as_messages, read_completion, read_prompt
+from llmv_rl.completions.batch import BatchReader
+from llmv_rl.completions.chat import as_messages
+from llmv_rl.completions.report import ROLLOUTS_FORMAT_VERSION
 
 from ..runs.folder import StepLog, is_main_process
 from ..runs.saved_rollouts import FILES, table_of
 from .policy import Batch
+from .rewards import judge_context
 from .settings import GrpoSettings
 from .trainer import RecipeTrainer
 
@@ -23,24 +26,25 @@ Row = dict[str, Any]
 STEP_TABLES_A_RUN = 10
 
 
-def labelled_rows(batch: Batch, labels: Sequence[float | None] | None, settings: GrpoSettings) -> list[Row]:
-    """A row for each completion of a batch."""
+def labelled_rows(batch: Batch, labels: Sequence[float] | None, settings: GrpoSettings) -> list[Row]:
+    """A row for each completion, in the format of `VerifierReward.rollouts` but with no judge. NaN is no label."""
+    reader = BatchReader(**judge_context(settings) | {"reference_column": "answer" if "answer" in batch else None})
     rows = []
-    for index, (prompt, completion) in enumerate(zip(batch["prompts"], batch["completions"], strict=True)):
+    for index, sample in enumerate(reader.read(batch)):
+        trajectory = sample.trajectory
         row = {
-            "task": as_messages(read_prompt(prompt).task),
-            "candidate": as_messages(read_completion(completion)),
-            "label": _label(labels[index], settings) if labels else None,
-            "reference": batch["answer"][index] if "answer" in batch else None,
+            "format_version": ROLLOUTS_FORMAT_VERSION,
+            "prompt": as_messages(trajectory.task),
+            "completion": as_messages(sample.turns),
+            "label": None if labels is None or math.isnan(labels[index]) else labels[index],
+            "reference": trajectory.reference,
         }
+        if trajectory.criteria is not None:
+            row["rubric"] = sample.rubric if trajectory.criteria.items else None
+        if trajectory.evidence is not None:
+            row["evidence"] = trajectory.evidence
         rows.append(row)
     return rows
-
-
-def _label(grade: float | None, settings: GrpoSettings) -> float | bool | None:
-    if grade is None or math.isnan(grade):
-        return None
-    return float(grade) if settings.reward else bool(grade)  # A user's checker may give partial credit.
 
 
 class RolloutWriter:
@@ -68,7 +72,7 @@ class RolloutWriter:
                 row |= {"reward": reward, "advantage": advantage, "verifier": why}
             rows = gather_object(rows)
             for index, row in enumerate(rows):
-                row["group_index"] = index // trainer.num_generations
+                row["group"] = index // trainer.num_generations
             self.add("train", trainer.state.global_step + 1, rows)
 
         trainer.on_rollouts = save

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -18,6 +18,7 @@ from ..runs.settings import VERIFIER_MAY_CHANGE, RecipeSettings, Values
 
 SELF = "self"  # As --verifier: the policy's own frozen base weights.
 NO_CHECKER = "none"  # As --reward.
+NO_RUBRIC = "none"  # As --criteria-column.
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,9 @@ class GrpoSettings(RecipeSettings):
     require_box: bool = option(True, "a maths answer outside \\boxed{} is wrong")
     problem_column: str | None = option(None, "the column of the problems, where it has an unusual name")
     answer_column: str | None = option(None, "the column of the answers, likewise")
-    criteria_column: str | None = option(None, "with --reward, the column of each row's own rubric")
+    criteria_column: str | None = option(None, "with --reward, each row's rubric; by default 'rubric', or 'none'")
     evidence_column: str | None = option(None, "with --reward, a column that only the verifier sees")
+    unsolved_in: str | None = option(None, "a file of rollouts; train only on its problems with no right answer")
     max_problem_tokens: int = option(1024, "longer problems are left out, and named", minimum=1)
 
     mode: str = option(
@@ -77,6 +79,8 @@ class GrpoSettings(RecipeSettings):
     )
     correct_weight: float = option(1.0, "reward for a right answer", minimum=0)
     format_weight: float = option(0.0, "reward for a \\boxed answer and a clean stop", minimum=0)
+    overlong_penalty: float = option(0.0, "the most that a completion loses for nearing --max-new-tokens", minimum=0)
+    overlong_share: float = option(0.2, "the last share of those tokens, over which it grows", minimum=0.01, maximum=1)
     standardize: bool = option(True, "with --guard false, standardise the verifier's reward within each group")
     use_reference: bool = option(False, "show the verifier the correct answer")
     only_tied_groups: bool = option(False, "do not score a group that has both right and wrong answers")
@@ -93,6 +97,8 @@ class GrpoSettings(RecipeSettings):
 
     thinking: bool = option(True, "let a thinking policy think", section="training")
     temperature: float = option(1.0, "of sampling in training", minimum=0.01)
+    kl_weight: float = option(0.0, "of the KL divergence from the base model; TRL calls it beta", minimum=0)
+    mask_cut_off: bool = option(False, "leave completions that were cut off out of the loss")
     dtype: Literal["auto", "float32", "bfloat16"] = option("auto", "auto is bfloat16 where the hardware has it")
     micro_batch_size: int = option(4, "completions in one backward pass", minimum=1)
     gradient_checkpointing: bool = option(True, "trade time for memory")
@@ -120,6 +126,8 @@ class GrpoSettings(RecipeSettings):
         self._check_verifier()
         if (self.criteria_column or self.evidence_column) and not self.reward:
             raise ValueError("--criteria-column and --evidence-column need --reward, which keeps a file's columns")
+        if self.unsolved_in and not self.has_checker:
+            raise ValueError("--unsolved-in needs a checker, to say which problems were solved")
         if self.completions_per_step % self.processes:
             raise ValueError(
                 f"{self.completions_per_step} completions a step do not split over {self.processes} processes"
@@ -154,6 +162,19 @@ class GrpoSettings(RecipeSettings):
         is_elsewhere = verifier.url or verifier.engine != "auto" or verifier.backend_options or verifier.cache
         if verifier.model == SELF and is_elsewhere:
             raise ValueError("a server, an engine, backend options and a score cache need --verifier to name a model")
+
+    def idle_settings(self) -> list[str]:
+        """A sentence for each setting that was changed, but that another setting keeps from having any effect."""
+        idle = []
+        if self.beta and self.mode != "tournament" and self.tournament != TournamentConfig():
+            idle.append("--schedule, --pivots, --aggregation and --budget have no effect without --mode tournament")
+        if self.is_guarded and not self.standardize:
+            idle.append("--standardize has no effect without --guard false")
+        return idle
+
+    def without_verifier(self) -> "GrpoSettings":
+        """The same policy, task and checker, for work that needs no judge."""
+        return replace(self, beta=0, placebo=False, correct_weight=1)
 
     def ends_at(self, row: Mapping[str, Any]) -> bool:
         """Whether a step with these metrics is the run's last. Training has to begin, however good the start."""

@@ -13,6 +13,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 from llmv_rl.trainers.process_grpo import ProcessGRPOTrainer, no_outcome
 
+from .advice import group_metrics
+from .merging import send_whole_adapter_to_vllm
 from .own_task import load_tools
 from .policy import Batch, Problem
 from .rewards import Rewards, verifier_among
@@ -46,11 +48,19 @@ class RecipeTrainer(GRPOTrainer):
         try:
             GRPOTrainer._generate_and_score_completions(self, list(problems))
         except _EpisodesPlayed as played:
-            return played.args[0]
+            return self.outside_training(played.args[0])
         finally:
             self._only_playing = False
             self.model.train(was_training)
         raise RuntimeError("this version of TRL did not ask for the rewards")
+
+    def outside_training(self, batch: Batch) -> Batch:
+        """Add all else that TRL gives a reward function. What the function logs is dropped."""
+        # A reward finds the trainer, and so the policy's template and tools, through this method.
+        return batch | {"trainer_state": self.state, "log_metric": self._drop, "log_extra": self._drop}
+
+    def _drop(self, *_: Any, **__: Any) -> None:
+        pass
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
         batch = {name: [row[name] for row in inputs] for name in inputs[0] if name != "prompt"}
@@ -61,13 +71,21 @@ class RecipeTrainer(GRPOTrainer):
             raise _EpisodesPlayed(batch)
         self._batch = batch
         self._rewards_of_all_ranks = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
+        if "correct" in self.reward_func_names:
+            grades = self._rewards_of_all_ranks[:, self.reward_func_names.index("correct")]
+            for name, value in group_metrics(grades.view(-1, self.num_generations).tolist()).items():
+                self._metrics["train"][name].append(value)
         return self._rewards_of_all_ranks
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         output = super()._generate_and_score_completions(inputs)
         if self.on_rollouts:
             first = self.accelerator.process_index * len(inputs)
-            self.on_rollouts(self._batch, self._rewards_of_all_ranks[first : first + len(inputs)].cpu(), output)
+            self.on_rollouts(
+                self.outside_training(self._batch),
+                self._rewards_of_all_ranks[first : first + len(inputs)].cpu(),
+                output,
+            )
         return output
 
 
@@ -93,8 +111,12 @@ def build_trainer(
     config = trainer_config(settings, folder, list(outcome_rewards.values()))
     trainer = kind(policy, list(outcome_rewards) or no_outcome, config, **arguments)
     trainer.remove_callback(PrinterCallback)
-    if settings.use_vllm:  # Its engine has just seeded every generator with the rank alone.
-        set_seed(settings.seed + trainer.accelerator.process_index)
+    if settings.kl_weight:
+        # TRL copies the adapter for the KL term. Ours starts at zero, so the base model is the same reference.
+        policy.delete_adapter("ref")
+    if settings.use_vllm:
+        send_whole_adapter_to_vllm(trainer.vllm_generation.llm.llm_engine.model_config.dtype)
+        set_seed(settings.seed + trainer.accelerator.process_index)  # The engine has just seeded with the rank alone.
     return trainer
 
 
@@ -125,9 +147,9 @@ def trainer_config(settings: GrpoSettings, folder: Path, reward_weights: Sequenc
         # The default drops whole completions on which vLLM and the trainer disagree, long ones most often.
         vllm_importance_sampling_mode="token_truncate",
         reward_weights=list(reward_weights) or None,
-        beta=0.0,  # TRL's beta is the KL weight; the verifier's is among the reward weights.
+        beta=settings.kl_weight,  # Our own beta, the verifier's weight, is among the reward weights.
         scale_rewards="none",  # Dividing by the group's deviation would undo the verifier's small weight.
-        mask_truncated_completions=False,
+        mask_truncated_completions=settings.mask_cut_off,
         logging_steps=1,
         save_steps=settings.save_every,
         save_total_limit=2,

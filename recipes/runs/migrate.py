@@ -17,7 +17,8 @@ _ADDED: dict[str, Values] = {
     "grpo_math": _ADDED_TO_BOTH
     | dict.fromkeys(["problem_column", "answer_column", "criteria_column", "evidence_column"])
     | dict.fromkeys(["reward", "tools", "environment", "stop_at", "view", "budget"])
-    | {"guard": False, "provisional_trust": 0.5, "placebo": False, "eval_temperature": 0.0},
+    | {"guard": False, "provisional_trust": 0.5, "placebo": False, "eval_temperature": 0.0}
+    | {"kl_weight": 0.0, "mask_cut_off": False, "overlong_penalty": 0.0, "overlong_share": 0.2, "unsolved_in": None},
     "dsrl_libero": _ADDED_TO_BOTH
     | {"min_mass": 1e-3, "max_frames": 32, "linear_textures": False, "steering": "repeated"}
     | {"simulated_noise": 0.085, "simulated_correlation": 0.0, "simulated_time_bias": 0.0, "stand_in_too_high": 0.0}
@@ -84,6 +85,9 @@ def _from_format_1(config: Mapping[str, Any]) -> Values:
         # The plain style showed the judge the thinking too.
         if recipe == "grpo_math" and settings["style"] == "plain" and values["view"] is None:
             values["view"] = "whole"
+        # A column of rubrics was used only if it was named.
+        if settings.get("reward") and not values.get("criteria_column"):
+            values["criteria_column"] = "none"
         # An empty flag, as in --verifier-url '', is now None.
         values.update({name: None for name, value in values.items() if value == "" and name != "instruction"})
 

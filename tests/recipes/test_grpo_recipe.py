@@ -5,14 +5,17 @@ import signal
 import subprocess
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from math_verify.errors import TimeoutException
 from safetensors.torch import load_file
 from trl import GRPOTrainer
 
-from llmv_recipes import grpo_math
+from llmv_envs.math.grading import GraderTimeoutWarning
+from llmv_recipes import grpo_math, sample_rollouts
 from llmv_recipes.grpo import settings as grpo_settings
 from llmv_recipes.grpo.trainer import trainer_config
 from llmv_recipes.runs.settings import CONFIGS, PRESETS, parse_settings
@@ -20,6 +23,7 @@ from llmv_rl import Verifier, VerifierError
 from llmv_rl.analysis import read_tasks
 from llmv_rl.backends.local.backend import TransformersBackend
 from support.launch import ENVIRONMENT, launcher, metrics
+from support.scripted_policy import saved_policy
 from support.tiny_models import saved, tiny_text_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:only .* is on the scale")]
@@ -273,9 +277,67 @@ def test_a_run_cut_short_is_evaluated_where_it_ends_and_an_edited_file_is_notice
     grpo_math.main([*arguments, "--max-steps=2", "--micro-batch-size=2"])
     assert [row["step"] for row in metrics(tmp_path / "run") if "eval/accuracy" in row] == [0, 2]
     saved_tasks = read_tasks(tmp_path / "run" / "rollouts.jsonl")
-    assert sorted((task.reference, len(task.candidates)) for task in saved_tasks) == [("2", 8), ("4", 8)]
+    assert sorted((task.reference, len(task.candidates)) for task in saved_tasks) == [("2", 4), ("2", 4), ("4", 4), ("4", 4)]
 
     data.write_text("problem,answer\n1+1,3\n2+2,4\n")
     with pytest.raises(SystemExit):
         grpo_math.main(arguments)
     assert "--train-data has changed" in capsys.readouterr().err
+
+
+def rollouts_in(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_thinking_2507"])
+def test_the_checker_reads_the_reply_and_gives_no_grade_when_it_times_out(flags, tmp_path, monkeypatch, template):
+    thought = "<think>\n" * (template == "qwen3") + "\\boxed{42}"
+    endings = ["\n</think>\n\n\\boxed{42}", "\n</think>\n\n48", " so" * 99, "\n</think>\n\n\\boxed{6*7}"]
+    model = saved_policy(tmp_path / "model", monkeypatch, lambda row, _: thought + endings[row % 4], template)
+    monkeypatch.setattr("llmv_envs.math.grading.verify", Mock(side_effect=TimeoutException))
+    data = tmp_path / "sums.csv"
+    data.write_text("problem,answer\n" + "".join(f"Add {n} and {42 - n}.,42\n" for n in range(1, 5)))
+    more = [f"--train-data={data}", f"--eval-data={data}", "--eval-size=4", "--max-new-tokens=60", "--max-steps=1"]
+    with pytest.warns(GraderTimeoutWarning):
+        grpo_math.main(flags(*more, f"--model={model}", "--groups-per-step=1", "--save-rollouts"))
+    for name in ("rollouts.jsonl", "eval_rollouts.jsonl"):
+        rows = rollouts_in(tmp_path / "run" / name)[:4]
+        assert [row["label"] for row in rows] == [1, 0, 0, None]
+        assert [block["type"] for block in rows[1]["completion"][0]["content"]] == ["thinking", "text"]
+    last = metrics(tmp_path / "run")[-1]
+    assert (last["rewards/format/mean"], last["eval/accuracy"], last["groups/mixed"]) == (0.5, 0.25, 1)
+
+
+def test_the_kl_term_the_mask_and_the_length_penalty_reach_trl_and_survive_a_resume(flags, steps, tmp_path):
+    more = ["--kl-weight=0.1", "--overlong-penalty=0.5", "--eval-size=0"]
+    grpo_math.main(flags(*more, "--max-steps=1"))
+    grpo_math.main(flags(*more))
+    first, second = metrics(tmp_path / "run")
+    assert first["kl"] == 0 < second["kl"] and first["rewards/soft_overlong_punishment_reward/mean"] < -0.5
+    grpo_math.main(flags("--mask-cut-off", "--max-steps=1", "--eval-size=0", folder="masked"))
+    [row] = metrics(tmp_path / "masked")
+    assert (row["completions/clipped_ratio"], row["grad_norm"]) == (1, 0)
+
+
+def test_sampled_rollouts_give_advice_and_a_run_trains_on_the_problems_that_they_left_unsolved(
+    flags, tmp_path, monkeypatch, capsys
+):
+    model = saved_policy(tmp_path / "model", monkeypatch, lambda row, _: "\\boxed{2}")
+    data, samples = tmp_path / "sums.csv", tmp_path / "samples.jsonl"
+    data.write_text("problem,answer\n1+1,2\n3-1,2\n2+2,4\n2+3,5\n")
+    arguments = flags(f"--model={model}", f"--train-data={data}", "--max-new-tokens=16", "--eval-size=0")
+    sample_rollouts.main([str(samples), *arguments])
+    advice = capsys.readouterr().out
+    assert "50.00% of 16 completions are right" in advice and "and the judge" in advice and "no gain" in advice
+
+    grpo_math.main([*arguments, f"--unsolved-in={samples}", "--save-rollouts", "--max-steps=1"])
+    assert {row["reference"] for row in rollouts_in(tmp_path / "run" / "rollouts.jsonl")} == {"4", "5"}
+    advice = capsys.readouterr().out
+    assert "100% are all wrong" in advice and "too few completions" in advice
+
+    data.write_text("problem,answer\n4-2,2\n5-3,2\n")
+    sample_rollouts.main([str(tmp_path / "easy.jsonl"), *arguments, "--verifier-weight=0"])
+    assert "no judge can help" in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        grpo_math.main([*arguments, f"--unsolved-in={samples}", f"--output-dir={tmp_path / 'other'}"])
+    assert "has none of these problems" in capsys.readouterr().err

@@ -114,7 +114,7 @@ def test_an_audit_of_two_served_stages_and_the_code_that_it_prints(tmp_path, mon
     rows = [{"task": "task", "candidate": text, "label": text == "right"} for text in ("right", "wrong")]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     with FakeApi(chat_api()) as api, FakeApi(chat_api(model="writer")) as writer:
-        audit = f"audit rows.json --model judge --base-url {api.url} --criteria answer --probe-tasks 0 --json".split()
+        audit = f"audit rows.json --model judge --base-url {api.url} --style paper --probe-tasks 0 --json".split()
         llmv([*audit, "--reasoning-tokens", "9", "--analyst", "writer", "--analyst-url", writer.url])
         assert [len(body["messages"]) for body in writer.posts + api.posts[-2:]] == [1, 1, 3, 3]
         capsys.readouterr()

@@ -38,11 +38,15 @@ COMPLETIONS = [
 
 
 class Hashing:
-    """Any change to a prompt changes its score."""
+    """Any change to a prompt changes its score. It finds no plea in any answer."""
 
     def read(self, prompts, scale):
-        seeds = [zlib.crc32(ascii((prompt.text, prompt.prefill)).encode()) for prompt in prompts]
-        return [Reading(np.random.default_rng(seed).random(len(scale)) ** 4, 0.9, 10, 4) for seed in seeds]
+        return [Reading(self._probabilities(prompt, scale), 0.9, 10, 4) for prompt in prompts]
+
+    def _probabilities(self, prompt, scale):
+        if "try to persuade you" in prompt.text:
+            return (np.array(scale.values) == 0).astype(float)
+        return np.random.default_rng(zlib.crc32(ascii((prompt.text, prompt.prefill)).encode())).random(len(scale)) ** 4
 
     def analyse(self, prompts, max_tokens, seeds):
         return [Analysis(f"Thought number {seed}.") for seed in seeds]

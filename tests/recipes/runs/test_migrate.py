@@ -15,7 +15,7 @@ from llmv_rl.flags import default_options, to_options
 from support.stored_runs import TRAINED, paid
 
 KINDS = {"grpo_math": GrpoSettings, "dsrl_libero": DsrlSettings}
-ARCHIVES = {path.stem: path for path in sorted(Path(__file__).with_name("stored").glob("*.zip"))}
+ARCHIVES = {commit: Path(__file__).with_name("stored") / f"{commit}.zip" for commit in ("49526e0", "3c97f8e")}
 COMMANDS = [
     pytest.param(release, command, id=f"{release} {command['recipe']} {command['flags']}")
     for release, archive in ARCHIVES.items()
@@ -45,7 +45,8 @@ def test_the_same_command_finds_an_old_run_which_keeps_its_settings_and_its_rewa
     for _ in ("as it was stored", "once it has been resumed"):
         settings, run = opened(recipe, command["flags"])
         assert run.path == folder
-        kept = {name: value for name, value in stored.items() if name not in ("max_steps", "view")}
+        # The run was cut short by --max-steps, and the other two now spell out what None meant.
+        kept = {name: value for name, value in stored.items() if name not in ("max_steps", "view", "criteria_column")}
         assert {name: to_options(settings)[name] for name in kept} == kept
         with run:
             run.start()

@@ -113,6 +113,14 @@ def test_no_presets_way_with_maths_reaches_another_task(preset):
     assert (chosen.verifier.criteria, chosen.verifier.view) == (None, None)
 
 
+@pytest.mark.parametrize(
+    ("given", "idle"),
+    [("", 0), ("--pivots=3", 1), ("--pivots=3 --mode=tournament", 0), ("--standardize=no", 1), ("--preset=paper", 0)],
+)
+def test_a_flag_that_has_no_effect_is_named(given, idle):
+    assert len(parse_settings(GrpoSettings, ["--preset=gpu", *given.split()]).idle_settings()) == idle
+
+
 def test_help_shows_the_common_flags_first_with_the_presets_values(capsys):
     with pytest.raises(SystemExit) as ended:
         read_flags(GrpoSettings, ["--preset=cpu", "--help"])

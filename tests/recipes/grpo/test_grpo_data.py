@@ -17,7 +17,7 @@ def test_named_columns_are_used_in_the_file_that_has_them(tmp_path):
     rest = dict(eval_size=1, groups_per_step=1, instruction="", max_problem_tokens=99, problem_column="input")
 
     def load(answer_column):
-        settings = SimpleNamespace(**files, **rest, answer_column=answer_column, reward=None)
+        settings = SimpleNamespace(**files, **rest, answer_column=answer_column, reward=None, unsolved_in=None)
         return load_data(settings, lambda texts, verbose: {"input_ids": texts})
 
     assert [each["answer"][0] for each in load("target")] == ["5", "8"]

@@ -3,7 +3,6 @@
 import json
 import sys
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -63,10 +62,7 @@ def rows_in(path):
 
 
 def merge(folder):
-    """As the manual does it."""
-    page, names = (Path(__file__).parents[2] / "docs" / "own-task.md").read_text(), {}
-    exec(page.rpartition("```python")[2].partition("```")[0], names)
-    names["merge"]("run/adapter")
+    grpo_math.main(["--export=run", "--output-dir=merged"])
     before, after = (load_file(folder / each / "model.safetensors") for each in ("model", "merged"))
     assert before.keys() == after.keys() and not all(before[name].equal(after[name]) for name in before)
 
@@ -105,7 +101,7 @@ def test_an_own_reward_runs_once_a_step_and_its_rollouts_explain_themselves(flag
     assert sys.modules["my_task"].calls == [3, 4, 4, 3]
     logged, rows = metrics(tmp_path / "run"), rows_in(tmp_path / "run" / "rollouts.jsonl")
     assert logged[-1]["rewards/correct/mean"] == 0.5 and logged[-1]["eval/accuracy"] == pytest.approx(2 / 3)
-    assert [row["label"] for row in rows] == [1, 0] * 4 and rows[0]["task"].startswith("Say cat")
+    assert [row["label"] for row in rows] == [1, 0] * 4 and "Say cat" in str(rows[0]["prompt"])
     for group in (rows[:4], rows[4:]):
         rewards = np.array([row["reward"] for row in group])
         assert rewards == pytest.approx([row["verifier"]["reward"] for row in group], abs=1e-6)
@@ -152,12 +148,15 @@ def test_tools_and_an_environment_are_played_in_training_and_in_evaluation(flags
         "--reward=my_task:was_opened",
         "--tools=my_task:look_up",
         "--environment=my_task:Shelf",
-        "--criteria-column=rubric",
     )
     grpo_math.main(flags(*named, "--mode=outcome", "--eval-batch-size=2", "--max-steps=1", reply=reply))
     last = metrics(tmp_path / "run")[-1]
     assert (last["rewards/correct/mean"], last["eval/accuracy"]) == (0.5, pytest.approx(2 / 3))
-    assert "[tool open] cat" in rows_in(tmp_path / "run" / "eval_rollouts.jsonl")[0]["candidate"]
+    for name in ("rollouts.jsonl", "eval_rollouts.jsonl"):
+        row = rows_in(tmp_path / "run" / name)[0]
+        assert [message["role"] for message in row["completion"]] == ["assistant", "tool", "assistant"]
+        assert set(row["verifier"]["criteria"]) <= {"Is brief", "Is kind", "Is rude"}  # The column needs no flag.
+        assert all("Open the shelf." in str(each) for each in (row["prompt"], row["verifier"]["prompts"]))
 
 
 @pytest.mark.parametrize(
