@@ -14,7 +14,6 @@ nav:
       - Auditing: auditing.md
       - Served judges: served-judges.md
       - What the judge sees: judge-input.md
-      - Your files: data.md
   - Rewards:
       - Rewards in a trainer: rewards.md
       - Choosing a mode: modes.md
@@ -24,10 +23,8 @@ nav:
       - Stable-Baselines3: sb3.md
       - LeRobot datasets: lerobot.md
   - Recipes:
-      - GRPO on MATH: grpo.md
-      - Your own task: own-task.md
+      - The GRPO recipe: grpo.md
       - DSRL-SAC on LIBERO: dsrl.md
-      - Running on GPUs: gpu.md
       - Sweeps and the paper: sweeps.md
   - Evidence:
       - What has been run: status.md
