@@ -61,8 +61,9 @@ def main() -> None:
     parser.add_argument("--solution-tokens", type=int, default=300)
     parser.add_argument("--analysis-tokens", type=int, default=256)
     args = parser.parse_args()
-    [group] = Texts(AutoTokenizer.from_pretrained(args.model), args.data).groups(1, 8, args.solution_tokens)
-    task, candidates = group[0].task, [each.steps[0] for each in group]
+    texts = Texts(AutoTokenizer.from_pretrained(args.model), args.data)
+    task = texts.cut(80)
+    candidates = [texts.cut(args.solution_tokens) for _ in range(8)]
     client = openai.OpenAI(base_url=args.url, api_key="none", timeout=3600)
 
     def theirs() -> int:
@@ -75,8 +76,8 @@ def main() -> None:
         if length:
             analyst = ServerBackend(args.url, **options, extra_body={"min_tokens": length})
             options |= {"reasoning_tokens": length, "analyst": analyst}
-        verifier = Verifier.from_server(args.url, min_mass=0, **options)
-        return lambda: len(verifier.rank(task, candidates).comparisons)
+        verifier = Verifier.from_server(args.url, criteria="math", style="paper", min_mass=0, **options)
+        return lambda: len(verifier.rank(task, candidates, schedule="pivot").comparisons)
 
     arms = {"no_analysis": ours(0), "same_analysis": ours(args.analysis_tokens), "llm_verifier": theirs}
     figures = {name: measure(client, rank) for name, rank in arms.items()}

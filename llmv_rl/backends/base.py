@@ -80,7 +80,7 @@ class Refused(VerifierError):
 
 
 class PromptRefused(Refused):
-    """The fault lies with one prompt, which is too long or was flagged. The backend can still score the others."""
+    """The fault lies with one prompt: it is too long, was flagged, or got no score. Others may still be scored."""
 
 
 @runtime_checkable

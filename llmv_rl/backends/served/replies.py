@@ -213,7 +213,7 @@ def read_by_id(
     rest = max(0.0, 1 - sum(weights.values()))
     bound = error_bound(scale, np.array(scores), hidden, rest, rest) if hidden and any(scores) else 0.0
     if bound > max_error:
-        raise Refused(
+        raise PromptRefused(
             f"the engine gave no logprob (-9999) for {len(hidden)} score tokens, which could move this one by "
             f"{bound:.3f}, over max_error={max_error:g}; run it on another GPU backend, or use another engine"
         )

@@ -10,7 +10,7 @@ from typing import NoReturn, TypeVar
 import tenacity
 
 from ...errors import VerifierError, check_count
-from ..base import Refused
+from ..base import PromptRefused, Refused
 from .dispatch import batch_ended
 from .replies import FilteredReply, TransientError, UnusableReply
 
@@ -63,10 +63,13 @@ class Retrier:
 
         def give_up(state: tenacity.RetryCallState) -> NoReturn:
             error = _error(state)
-            if not isinstance(error, FilteredReply):  # That says nothing of other prompts.
-                self._note_outage(sent_at)
-            reason = ", as it was already down" if is_still_down(state) else ""
-            raise type(error)(f"{error}, after {state.attempt_number - 1} retries{reason}") from None
+            message = f"{error}, after {state.attempt_number - 1} retries"
+            if isinstance(error, FilteredReply):  # That says nothing of other prompts.
+                raise PromptRefused(message) from None
+            self._note_outage(sent_at)
+            if is_still_down(state):
+                message += ", as it was already down"
+            raise type(error)(message) from None
 
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_may_pass),

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ...scale import Scale
 from ...trajectory import Frame
-from ..base import Analysis, Prompt, Reading, Refused
+from ..base import Analysis, Prompt, PromptRefused, Reading
 from ..template import merge_text
 from .replies import NO_THINKING_ADVICE, UNKNOWN_LOGPROB_BELOW, Cost, error_bound, probabilities
 
@@ -70,7 +70,7 @@ def after_thoughts(positions: Sequence[Position], thoughts: str | None, answer: 
     if start is None:
         return positions
     if start < 0 or not text[start:].strip():
-        raise Refused(f"the model thought, and its logprobs hold no score after that; {NO_THINKING_ADVICE}")
+        raise PromptRefused(f"the model thought, and its logprobs hold no score after that; {NO_THINKING_ADVICE}")
     index = 0
     while start >= len(positions[index][0]):
         start -= len(positions[index][0])
@@ -121,7 +121,7 @@ def read_top_k(
     mass = float(shown.seen.sum())
     bound = error_bound(scale, *shown) if mass else 0.0
     if bound > max_error:
-        raise Refused(
+        raise PromptRefused(
             f"scores outside the API's likeliest tokens could move this one by {bound:.3f}, over "
             f"max_error={max_error:g}; use a shorter scale such as scale='yes_no', a larger model, "
             "or a vLLM, SGLang or llama.cpp server"
@@ -131,7 +131,7 @@ def read_top_k(
     is_prose = bool(_GOES_ON.match(reply, len(written))) if sampled_a_score else mass < 0.5
     if is_prose:
         advice = NO_THINKING_ADVICE if _THOUGHTS_BEGIN.match(reply) else "try another scale or model"
-        raise Refused(f"the model replied {reply!r:.80}, which is no score; {advice}")
+        raise PromptRefused(f"the model replied {reply!r:.80}, which is no score; {advice}")
     return Reading(shown.seen.tolist(), mass, error_bound=bound, **cost)
 
 
@@ -139,7 +139,7 @@ def whole_analysis(texts: Sequence[str | None], cut_off: bool, **cost: Unpack[Co
     """Join a reply's thoughts and answer into one analysis."""
     text = "\n\n".join(part for part in texts if part)
     if not text and cut_off:
-        raise Refused(
+        raise PromptRefused(
             "the analyst spent all its tokens on thoughts that it does not show; raise reasoning_tokens, "
             f"or {NO_THINKING_ADVICE}"
         )

@@ -237,7 +237,8 @@ def test_the_analyst_has_options_of_its_own():
 @pytest.mark.parametrize("finish", ["content_filter", "abort", "tool_calls", "SAFETY", "RECITATION"])
 def test_an_analysis_that_was_ended_from_outside_raises(finish):
     reply = (gemini_reply if finish.isupper() else chat_reply)(text="It is right so far, but", finish=finish)
-    with FakeApi(chat_api(lambda body: reply)) as api, pytest.raises(VerifierError, match=finish.lower()):
+    kind = VerifierError if finish == "abort" else PromptRefused
+    with FakeApi(chat_api(lambda body: reply)) as api, pytest.raises(kind, match=finish.lower()):
         where = {"base_url": api.url, "api_key": "none-at-all", "retries": 0}
         analysed_by(GeminiBackend(**where) if finish.isupper() else ServerBackend(**where))
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from llmv_rl import RewardModel, Scale, Trajectory, Verifier, VerifierError
+from llmv_rl.backends import PromptRefused
 from llmv_rl.backends.served.replies import error_bound
 from support.fake_api import FakeApi, Reply, chat_api, chat_reply, gemini_reply
 
@@ -66,7 +67,7 @@ def test_the_score_is_found_with_or_without_its_tag(score, positions):
     ],
 )
 def test_a_reply_in_prose_is_unreadable(score, positions):
-    with pytest.raises(VerifierError, match="no score"):
+    with pytest.raises(PromptRefused, match="no score"):
         score(*positions)
 
 
