@@ -203,6 +203,7 @@ def test_a_referee_labels_a_file_and_a_users_trick_is_tried(monkeypatch, capsys)
 @pytest.mark.slow
 def test_rollouts_are_sampled_and_labelled_for_the_audit(capfd):
     arguments = ["rollouts", "out.jsonl", "--preset=cpu", "--tasks=1", "--max-new-tokens=16", "--eval-batch-size=16"]
+    arguments.append("--verifier-weight=0")  # Or the preset's judge would be loaded, to time it.
     assert main(arguments) == 0
     tasks = read_tasks("out.jsonl")
     assert [task.has_pair for task in tasks] == [False] * (len(tasks) - 1) + [True]

@@ -277,7 +277,8 @@ def test_a_run_cut_short_is_evaluated_where_it_ends_and_an_edited_file_is_notice
     grpo_math.main([*arguments, "--max-steps=2", "--micro-batch-size=2"])
     assert [row["step"] for row in metrics(tmp_path / "run") if "eval/accuracy" in row] == [0, 2]
     saved_tasks = read_tasks(tmp_path / "run" / "rollouts.jsonl")
-    assert sorted((task.reference, len(task.candidates)) for task in saved_tasks) == [("2", 4), ("2", 4), ("4", 4), ("4", 4)]
+    groups = sorted((task.reference, len(task.candidates)) for task in saved_tasks)
+    assert groups == [("2", 4), ("2", 4), ("4", 4), ("4", 4)]
 
     data.write_text("problem,answer\n1+1,3\n2+2,4\n")
     with pytest.raises(SystemExit):
