@@ -1,7 +1,7 @@
 """Dense RL rewards from a model's probabilities over an ordered scale of score tokens."""
 
 from .backends import Backend, check_backend
-from .completions.reward import GuardedReward, VerifierReward
+from .completions import GuardedReward, VerifierReward, replies
 from .errors import VerifierError
 from .rewards import RewardModel
 from .scale import Scale
@@ -20,4 +20,5 @@ __all__ = [
     "VerifierError",
     "VerifierReward",
     "check_backend",
+    "replies",
 ]

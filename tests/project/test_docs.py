@@ -16,7 +16,7 @@ import pytest
 from support.fake_api import FakeApi, chat_api, chat_reply, hashed_score
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
 # A statement that has one of these words is left out, and is reported as a skip with its reason.
@@ -200,13 +200,13 @@ def test_a_missing_page_or_heading_is_a_broken_link(tmp_path):
 
 def test_the_sites_menu_has_every_page():
     listed = re.findall(r": (\S+\.md)$", (ROOT / "mkdocs.yml").read_text(), re.MULTILINE)
-    assert set(listed) == {page.name for page in PAGES[1:]}
+    assert set(listed) == {page.name for page in PAGES[2:]}
 
 
 @pytest.mark.slow
 def test_the_site_builds_with_its_examples_and_without_the_batch_methods(tmp_path):
     pytest.importorskip("mkdocstrings", reason="needs the docs extra")
     subprocess.run([sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path], cwd=ROOT, check=True)
-    reference = (tmp_path / "api" / "index.html").read_text(encoding="utf-8")
+    reference = (tmp_path / "reference" / "index.html").read_text(encoding="utf-8")
     assert 'id="llmv_rl.Verifier.score"' in reference and "score_groups" not in reference
     assert "&gt;&gt;&gt;" in reference and "<blockquote>" not in reference
