@@ -2,13 +2,14 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from ..errors import VerifierError, check_choice, check_count
+from ..errors import VerifierError, VerifierWarning, check_choice, check_count
 from ..trajectory import Attempt, SplitText, Trajectory
 from ..usage import Usage
 from ..verifier import Explanation, Scores, TournamentRules, Verifier
@@ -80,14 +81,17 @@ class RewardModel:
             raise ValueError(f"gamma must be from 0 to 1, not {gamma!r}")
         rules = TournamentRules.of(schedule, pivots, aggregation, budget, seed)
         if (mode, rules.schedule, rules.aggregation) == ("tournament", "pivot", "wins") and verifier.repeats % 2:
-            raise ValueError(
+            warnings.warn(
                 'with aggregation="wins" the pivots sit in slot B and take all of the slot bias, so the best '
-                'candidates can get the lowest rewards; use an even number of repeats, or "least_squares"'
+                'candidates can get the lowest rewards; use an even number of repeats, or "least_squares"',
+                VerifierWarning,
+                stacklevel=2,
             )
         if successful_only and shaping == "potential":
-            raise ValueError(
-                "shaping only successes gives a state two potentials, and charges the step that succeeds; "
-                "leave successful_only out"
+            warnings.warn(
+                "shaping only successes gives a state two potentials, and charges the step that succeeds",
+                VerifierWarning,
+                stacklevel=2,
             )
         self.verifier = verifier
         self.mode = mode

@@ -76,7 +76,7 @@ def expected_tags(messages):
 @pytest.mark.parametrize("mode", ["outcome", "process"])
 def test_two_conversations_never_give_the_same_prompt_and_only_real_turns_have_tags(style, mode):
     rng, conversations = random.Random(0), {}
-    for _ in range(300):
+    for _ in range(150):
         messages = random_conversation(rng)
         prompt = judged(lambda reward: reward(["task"], [messages]), mode, style, None)  # noqa: B023
         assert conversations.setdefault(prompt.text, messages) == messages

@@ -11,7 +11,7 @@ import pytest
 
 from llmv_rl import Verifier, VerifierReward
 from support.launch import ENVIRONMENT, launcher
-from support.scripted import ScriptedBackend, stated_quality
+from support.scripted import ScriptedBackend, paper_verifier, stated_quality
 from support.tiny_models import saved, tiny_text_model, tiny_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -21,15 +21,15 @@ COMPLETIONS = [f"It is {number}." for number in (7, 8, 7, 60, 14, 1, 2, 3, 19, 2
 
 
 def rewards_of(folder, share):
-    verifier = Verifier.from_pretrained(folder, min_mass=0, device="cpu")
-    reward = VerifierReward(verifier, standardize=True)
+    verifier = Verifier.from_pretrained(folder, "math", style="paper", min_mass=0, device="cpu")
+    reward = VerifierReward(verifier, schedule="pivot", standardize=True)
     return reward(PROMPTS[share], COMPLETIONS[share], trainer_state=None), reward.metrics
 
 
 def advantages_of(share):
     tokenizer = tiny_tokenizer()
     ids = [tokenizer.encode(f"q={index % 5 / 5}\n\nso q={index / 20}") for index in range(12)]
-    reward = VerifierReward(Verifier(ScriptedBackend(), "answer"), "process", group_size=4, standardize=True)
+    reward = VerifierReward(paper_verifier(ScriptedBackend(), "answer"), "process", group_size=4, standardize=True)
     paid = reward.token_rewards(PROMPTS[share], ids[share], tokenizer)
     return [row[mask].tolist() for row, mask in zip(paid.advantages, paid.mask, strict=True)]
 
@@ -47,7 +47,7 @@ async def two_at_once(rank, share, fault=None):
                 raise fault
             return stated_quality(prompt) / (2 if name == "b" else 1)
 
-        return Verifier(ScriptedBackend(score), "answer")
+        return paper_verifier(ScriptedBackend(score), "answer")
 
     rewards = {name: VerifierReward(judge(name), "outcome", group_size=4).asynchronous() for name in "ab"}
     order, qualities = ("ab", "ba")[rank], [f"q={index / 20}" for index in range(12)]
@@ -77,7 +77,7 @@ def one_rank(folder):
     report = dict(zip(("rewards", "metrics"), rewards_of(folder, share), strict=True))
 
     backend = ScriptedBackend()
-    reward = VerifierReward(Verifier(backend, "answer"), "outcome", group_size=4)
+    reward = VerifierReward(paper_verifier(backend, "answer"), "outcome", group_size=4)
     qualities = [f"q={index / 20}" for index in range(12)]
     reward(PROMPTS[share], qualities[share])
     report["prompts_read"] = len(backend.prompts)

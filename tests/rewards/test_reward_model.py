@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from llmv_rl import RewardModel, Trajectory, Verifier, VerifierError
+from llmv_rl.errors import VerifierWarning
 from llmv_rl.rewards.episodes import potential_rewards
 from llmv_rl.rewards.shaping import sample_steps
 from support.scripted import ScriptedBackend
@@ -113,6 +114,6 @@ def test_wrong_groups_are_refused(groups):
         model("tournament")(groups)
 
 
-def test_mean_wins_without_both_slot_orders_is_refused():
-    with pytest.raises(ValueError, match="slot B"):
+def test_mean_wins_without_both_slot_orders_warns():
+    with pytest.warns(VerifierWarning, match="slot B"):
         model("tournament", aggregation="wins")
