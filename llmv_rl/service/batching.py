@@ -35,6 +35,7 @@ class Batcher:
         self._failures_in_a_row = 0
         # Why the judge is failing, if it is.
         self.fault: str | None = None
+        self.is_busy = False
         threading.Thread(target=self._work, name="llmv-batcher", daemon=True).start()
 
     def submit(self, groups: Sequence[Group], caller_left: threading.Event) -> list[Future[GroupScores]]:
@@ -50,7 +51,9 @@ class Batcher:
     def _work(self) -> None:
         size = FIRST_BATCH
         while (first := self._requests.get()) is not None:
+            self.is_busy = True
             self._score(self._fill_batch(first, size))
+            self.is_busy = False
             size = FIRST_BATCH if self._requests.empty() else min(GROWTH * size, LARGEST_BATCH)
 
     def _fill_batch(self, first: list[_Job], size: int) -> list[_Job]:

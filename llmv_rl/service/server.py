@@ -14,6 +14,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..backends import PromptRefused
+from ..backends.check import read_checked, sample_prompt
 from ..completions.reward import VerifierReward
 from ..errors import VerifierError, check_count, needs_extra
 from ..rewards import Group, GroupScores, RewardModel
@@ -35,7 +36,7 @@ MAX_QUEUE = 1024
 # The open requests together may hold this many bodies of the largest size.
 LARGEST_BODIES_AT_ONCE = 16
 UPLOAD_SECONDS = 60
-PROBE_SECONDS = 2
+PROBE_SECONDS = 5
 
 Route = Callable[[Any, threading.Event], dict[str, Any]]
 
@@ -163,15 +164,13 @@ class _Admission:
 
 
 class _JudgeProbe:
-    """Asks a served judge which weights it has, which costs nothing, to learn whether it is there."""
+    """Sends a served judge one short prompt, to learn whether it answers. Callers share the probe that is under way."""
 
     def __init__(self, model: RewardModel) -> None:
         self._verifier = model.verifier
         self._answer: Future[str | None] | None = None
 
     async def fault(self) -> str | None:
-        if not self._verifier.is_served:
-            return None
         if self._answer is None or self._answer.done():
             self._answer = Future()
             threading.Thread(target=self._ask, args=(self._answer,), name="llmv-probe", daemon=True).start()
@@ -180,7 +179,7 @@ class _JudgeProbe:
 
     def _ask(self, answer: Future[str | None]) -> None:
         try:
-            self._verifier.identity()
+            read_checked(self._verifier.backend, [sample_prompt(self._verifier.scale)], self._verifier.scale)
         except Exception as error:
             answer.set_result(str(error))
         else:
@@ -229,7 +228,10 @@ def build_app(
         return respond
 
     async def health(request: Request, probe_judge: bool = True) -> Response:
-        fault = batcher.fault or (await probe.fault() if probe_judge else None)
+        fault = batcher.fault
+        # A probe may cost money, and would only queue behind a batch.
+        if probe_judge and is_allowed(request) and model.verifier.is_served and not batcher.is_busy:
+            fault = await probe.fault()
         reply = {
             "status": "the judge is failing" if fault else "ok",
             "format_version": wire.FORMAT_VERSION,

@@ -52,7 +52,13 @@ class RolloutLoop(AsyncRolloutLoop):
     async def _score_loop(self, stop_event: asyncio.Event) -> None:
         # TRL's one loop takes a group only when the last has been scored, so generation would wait for the judge.
         score_loop = super()._score_loop
-        await asyncio.gather(*(score_loop(stop_event) for _ in range(GROUPS_AT_ONCE)))
+        loops = [asyncio.create_task(score_loop(stop_event)) for _ in range(GROUPS_AT_ONCE)]
+        try:
+            await asyncio.gather(*loops)
+        finally:
+            for loop in loops:
+                loop.cancel()
+            await asyncio.gather(*loops, return_exceptions=True)
 
     async def _call_reward(self, reward: VerifierReward, **batch: Any) -> list[float]:
         metrics: dict[str, float] = {}

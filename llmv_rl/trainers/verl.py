@@ -213,6 +213,7 @@ class Sampler:
         return getattr(self._buffer, name)
 
     def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[Any, dict[str, Any]]:
+        import torch
         import transfer_queue
         from verl.utils.tensordict_utils import get_tensordict
 
@@ -223,8 +224,8 @@ class Sampler:
             global_steps=global_steps, partition_id=partition_id, batch_size=batch_size
         )
         place = {"keys": batch.keys, "partition_id": partition_id}
-        data = transfer_queue.kv_batch_get(**place, select_fields=["extra_fields", "response_mask", "rm_scores"])
-        extra_fields = [dict(fields) for fields in data["extra_fields"].tolist()]
+        data = transfer_queue.kv_batch_get(**place, select_fields=["extra_fields", "response_mask"])
+        extra_fields = [dict(fields) for fields in data.pop("extra_fields").tolist()]
         masks = [mask.tolist() for mask in data["response_mask"].unbind()]
 
         # A key is `group_session_output`. A session's last output is the one that was scored, and all share its pay.
@@ -245,11 +246,12 @@ class Sampler:
             ]
 
         paid = dict(zip(last_rows, zip(totals, results, strict=True), strict=True))
-        rm_scores = data["rm_scores"].clone()
-        for session, fields, scores in zip(sessions, extra_fields, rm_scores.unbind(), strict=True):
-            scores[-1], fields["reward_extra_info"] = paid[session]
-        fields = get_tensordict({"rm_scores": rm_scores, "extra_fields": extra_fields})
-        transfer_queue.kv_batch_put(**place, fields=fields)
+        token_rewards = [torch.zeros(len(mask)) for mask in masks]
+        for session, fields, rewards in zip(sessions, extra_fields, token_rewards, strict=True):
+            rewards[-1], fields["reward_extra_info"] = paid[session]
+        rm_scores = torch.nested.as_nested_tensor(token_rewards, layout=torch.jagged)
+        written = get_tensordict({"rm_scores": rm_scores, "extra_fields": extra_fields})
+        transfer_queue.kv_batch_put(**place, fields=written)
         return batch, metrics
 
     def on_save(self, checkpoint_dir: str, **details: Any) -> None:

@@ -117,7 +117,9 @@ def test_a_box_in_a_tools_response_earns_nothing(echoed, tool_file, ray_cluster,
     advantages, _ = run.Trainer(config, write=write).train_step()
     assert advantages.pop("It is \\boxed{1}") == 0.75 and set(advantages.values()) == {-0.25}
     episodes = [prompt.text for prompt in backend.prompts if "I give up" in prompt.text]
-    assert episodes and all("boxed{1}" in text.partition('<turn role="tool">')[2].split("</turn>")[0] for text in episodes)
+    assert episodes and all(
+        "boxed{1}" in text.partition('<turn role="tool">')[2].split("</turn>")[0] for text in episodes
+    )
 
 
 TOOL_TEMPLATE = (

@@ -3,6 +3,7 @@
 import socket
 import threading
 from contextlib import contextmanager
+from unittest import mock
 
 import uvicorn
 from datasets import Dataset
@@ -53,15 +54,16 @@ def make_trainer(kind, folder, url, reward, problems, **settings):
         num_generations=scripted_groups.GROUP_SIZE,
         use_cpu=True,
         bf16=False,
-        gradient_checkpointing=False,
         report_to=[],
         disable_tqdm=True,
         **settings,
     )
     dataset = Dataset.from_list([scripted_groups.row(problem) for problem in range(problems)])
     policy = saved(folder / "policy", *tiny_text_model())
-    trainer = OnCpu(policy, reward, args=config, train_dataset=dataset, processing_class=tokenizer)
-    trainer.weight_transfer, trainer.advantages = None, {}
+    needing_a_gpu = dict.fromkeys(["get_peak_flops_per_device", "WeightTransferClient"], lambda *_, **__: None)
+    with mock.patch.multiple("trl.trainer.async_grpo_trainer", **needing_a_gpu):
+        trainer = OnCpu(policy, reward, args=config, train_dataset=dataset, processing_class=tokenizer)
+    trainer.advantages = {}
 
     take = trainer.rollout_queue.get
 
