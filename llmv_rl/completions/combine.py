@@ -191,7 +191,7 @@ class GuardedCombiner:
         advantages = []
         for sample, total, steps in zip(group, totals, step_scores_of(group, scores), strict=True):
             leads = shaping.step_leads(steps, sample.token_counts) if judge_counts else np.zeros(len(steps))
-            advantages.append(total - totals.mean() + self.guard.step_bonus(leads))
+            advantages.append(total - totals.mean() + self.guard.step_bonus(judged, leads))
         return GroupRewards(group, scores, totals, step_rewards, advantages)
 
 

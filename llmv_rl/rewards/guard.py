@@ -1,7 +1,7 @@
 """The guard's arithmetic: a judge's scores become a bonus that only reorders answers of the same outcome."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ FORMAT_VERSION = 2
 MEMORY_GROUPS = 256
 # A judge whose scores all but tie has no usual spread to measure a lead by.
 SMALLEST_SPREAD = 0.02
+# With no checker, nothing else drowns a judge's noise, and no trust can show that its small differences are real.
+SMALLEST_SPREAD_UNCHECKED = 0.05
 LARGEST_LEAD = 3.0
 # Signs hold only within a group. Without this limit, groups with no right answer could outweigh those that have one.
 LARGEST_BONUS = 0.25
@@ -33,6 +35,7 @@ class JudgedGroup:
         lengths: in tokens or characters.
         extras: the weighted sum of the other small rewards.
         unjudged: true for a blank, or for an answer that the judge would not grade.
+        smallest_spread: a lead is measured in the judge's usual spread, or in this if it is larger.
     """
 
     outcomes: Array
@@ -40,6 +43,7 @@ class JudgedGroup:
     lengths: Array
     extras: Array
     unjudged: NDArray[np.bool_]
+    smallest_spread: float = 0.0
 
     @property
     def is_scored(self) -> bool:
@@ -53,8 +57,14 @@ class JudgedGroup:
 
     def known_part(self) -> "JudgedGroup":
         known = self.known
-        outcomes = np.nan_to_num(self.outcomes[known])
-        return JudgedGroup(outcomes, self.scores[known], self.lengths[known], self.extras[known], self.unjudged[known])
+        return replace(
+            self,
+            outcomes=np.nan_to_num(self.outcomes[known]),
+            scores=self.scores[known],
+            lengths=self.lengths[known],
+            extras=self.extras[known],
+            unjudged=self.unjudged[known],
+        )
 
     def centred(self, values: Array) -> Array:
         """`values`, each less the mean of the answers with the same outcome."""
@@ -89,10 +99,10 @@ class ScoreNormalizer:
 
     @property
     def spread(self) -> float:
-        return max(SMALLEST_SPREAD, (self.squares / max(self.compared, 1)) ** 0.5)
+        return (self.squares / max(self.compared, 1)) ** 0.5
 
     def leads(self, group: JudgedGroup) -> Array:
-        """Each score's lead over the answers of its outcome, in usual spreads, less what length accounts for."""
+        """Each score's lead over the answers of its outcome, less what length accounts for."""
         leads = group.centred(group.scores)
         slopes = np.linalg.lstsq(self.length_by_length, self.length_by_score, rcond=1e-12)[0]
         for_length = group.length_leads() @ slopes * self.compared_alike / (self.compared_alike + LENGTH_PRIOR)
@@ -100,14 +110,19 @@ class ScoreNormalizer:
         size = np.linalg.norm(for_length)
         if size > 0:
             for_length *= min(1.0, float(2 * np.linalg.norm(leads) / size))
-        return np.clip((leads - for_length) / self.spread, -LARGEST_LEAD, LARGEST_LEAD)
+        return leads - for_length
 
 
 class Guard:
-    """`weight` is what a lead of one usual spread is worth, at full trust and where there is room for it."""
+    """`weight` is what a lead of one usual spread is worth, at full trust and where there is room for it.
 
-    def __init__(self, weight: float, provisional_trust: float) -> None:
+    With no checker there is no trust to earn and no outcome to protect, so the bonus is the whole reward.
+    """
+
+    def __init__(self, weight: float, provisional_trust: float, has_checker: bool = True) -> None:
         self.weight = weight
+        self.has_checker = has_checker
+        self.largest_bonus = LARGEST_BONUS if has_checker else max(LARGEST_BONUS, weight * LARGEST_LEAD)
         self.trust = Trust(provisional_trust)
         self.normalizer = ScoreNormalizer()
 
@@ -118,11 +133,12 @@ class Guard:
     def pay(self, group: JudgedGroup, judge_counts: bool = True) -> Array:
         """Give each answer its outcome plus a bonus. The bonus sums to zero within each outcome."""
         known = group.known_part()
-        bonus = _limited(known.centred(known.extras))
+        bonus = _limited(known.centred(known.extras), self.largest_bonus)
         if judge_counts and group.is_scored:
-            bonus += self.trust.value * _limited(known.centred(self.weight * self.normalizer.leads(known)))
-        bonus = _keeping_signs(known.outcomes, _limited(_with_unjudged_last(known, bonus)))
-        paid = known.outcomes + bonus
+            leads = np.clip(self.normalizer.leads(known) / self._spread(group), -LARGEST_LEAD, LARGEST_LEAD)
+            bonus += self._belief * _limited(known.centred(self.weight * leads), self.largest_bonus)
+        bonus = _limited(_with_unjudged_last(known, bonus), self.largest_bonus)
+        paid = known.outcomes + _keeping_signs(known.outcomes, bonus)
 
         # An answer that could not be graded is neither paid nor punished, and never earns more than a right one.
         neutral = min([paid.mean(), *paid[known.outcomes >= 1]])
@@ -130,10 +146,18 @@ class Guard:
         rewards[group.known] = paid
         return rewards
 
-    def step_bonus(self, leads: Array) -> Array:
+    def step_bonus(self, group: JudgedGroup, leads: Array) -> Array:
         """Scale the leads of one completion's steps. They shrink as a whole, so that they still sum to zero."""
-        bonus = leads * min(self.weight, LARGEST_BONUS) * self.trust.value / self.normalizer.spread
-        return _limited(bonus, self.trust.value * min(self.weight * LARGEST_LEAD, LARGEST_BONUS))
+        bonus = leads * min(self.weight, self.largest_bonus) * self._belief / self._spread(group)
+        return _limited(bonus, self._belief * min(self.weight * LARGEST_LEAD, self.largest_bonus))
+
+    @property
+    def _belief(self) -> float:
+        return self.trust.value if self.has_checker else 1.0
+
+    def _spread(self, group: JudgedGroup) -> float:
+        smallest = SMALLEST_SPREAD if self.has_checker else SMALLEST_SPREAD_UNCHECKED
+        return max(self.normalizer.spread, smallest, group.smallest_spread)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -168,7 +192,7 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
     return {**state, "collapse": state["drought"], "normalizer": state["habits"], "right_outcome": right_outcome}
 
 
-def _limited(bonus: Array, largest: float = LARGEST_BONUS) -> Array:
+def _limited(bonus: Array, largest: float) -> Array:
     size = np.abs(bonus).max()
     return bonus * (largest / size) if size > largest else bonus
 

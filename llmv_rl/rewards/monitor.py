@@ -1,8 +1,8 @@
 """Watching a run: what is logged about its scores, and the signs that its policy is gaming the judge."""
 
 import warnings
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
 
 import numpy as np
@@ -13,6 +13,12 @@ from ..usage import Usage, merge
 from .scores import Array, GroupScores
 
 TIE = 1e-9
+WINDOWS = (5, 10, 20, 50)
+SMALLEST_RISE = 0.02
+# In standard errors. The first is strict because every step tests again.
+RISE_ERRORS = 4.0
+FALL_ERRORS = 2.0
+QUIET_UPDATES = 50
 
 _COUNTS = {*Usage().metrics(), "failures", "episodes"} - {"mass"}
 
@@ -64,52 +70,86 @@ def correlation_within_groups(first: Sequence[Array], second: Sequence[Array]) -
     return float(x @ y / spread) if spread > 1e-9 else None
 
 
-class HackingWatch:
-    """Warns when the verifier's mean score has risen and accuracy has fallen, each beyond its noise.
+@dataclass(frozen=True)
+class Change:
+    """A series over two stretches of a run, of equal length."""
 
-    The latest 5, 10, 20 and 50 batches are each set against as many before them and as many at the start.
-    """
+    before: Array
+    after: Array
 
-    WINDOWS = (5, 10, 20, 50)
-    MIN_RISE = 0.02
-    # In standard errors. The first is strict because every step tests again.
-    SCORE_ERRORS = 4.0
-    ACCURACY_ERRORS = 2.0
+    def __str__(self) -> str:
+        return f"from {self.before.mean():.2f} to {self.after.mean():.2f}"
+
+    def __sub__(self, other: "Change") -> "Change":
+        return Change(self.before - other.before, self.after - other.after)
+
+    @property
+    def size(self) -> float:
+        return float(self.after.mean() - self.before.mean())
+
+    @property
+    def standard_error(self) -> float:
+        return float(np.sqrt((self.before.var(ddof=1) + self.after.var(ddof=1)) / len(self.after)))
+
+    def rose(self, standard_errors: float = RISE_ERRORS) -> bool:
+        return self.size > max(SMALLEST_RISE, standard_errors * self.standard_error)
+
+    def fell(self, standard_errors: float = FALL_ERRORS) -> bool:
+        return -self.size > standard_errors * self.standard_error + TIE
+
+
+@dataclass
+class History:
+    """The first and the latest rows of a few series."""
+
+    earliest: list[list[float]] = field(default_factory=list)
+    latest: list[list[float]] = field(default_factory=list)
+
+    def add(self, row: list[float]) -> None:
+        if len(self.earliest) < max(WINDOWS):
+            self.earliest.append(row)
+        self.latest = [*self.latest, row][-2 * max(WINDOWS) :]
+
+    def changes(self) -> Iterator[list[Change]]:
+        """Set the latest 5, 10, 20 and 50 rows against as many at the start, and as many just before them."""
+        earliest, latest = np.array(self.earliest), np.array(self.latest)
+        for window in WINDOWS:
+            if 2 * window > len(latest):
+                return
+            for before in (earliest[:window], latest[-2 * window : -window]):
+                yield [Change(*series) for series in zip(before.T, latest[-window:].T, strict=True)]
+
+
+class Alarm:
+    """The sign of reward hacking that was last seen, if any. While it lasts, the warning is repeated only rarely."""
 
     def __init__(self) -> None:
-        self._earliest: list[tuple[float, float]] = []
-        self._latest: deque[tuple[float, float]] = deque(maxlen=2 * max(self.WINDOWS))
+        self.is_on = False
         self._quiet_for = 0
+
+    def update(self, sign: str | None) -> None:
+        self.is_on = sign is not None
+        self._quiet_for -= 1
+        if self.is_on and self._quiet_for <= 0:
+            self._quiet_for = QUIET_UPDATES
+            warnings.warn(f"possible reward hacking: {sign}; read some completions", RewardHackingWarning, stacklevel=2)
+
+
+class HackingWatch:
+    """Warns when the verifier's mean score has risen and accuracy has fallen, each beyond its noise."""
+
+    def __init__(self) -> None:
+        self._history = History()
+        self._alarm = Alarm()
 
     def update(self, score: float, accuracy: float) -> bool:
         """Add one training batch's means, and say whether the run looks hacked."""
-        if len(self._earliest) < max(self.WINDOWS):
-            self._earliest.append((score, accuracy))
-        self._latest.append((score, accuracy))
-        self._quiet_for -= 1
-        earliest, latest = np.array(self._earliest), np.array(self._latest)
-        for window in self.WINDOWS:
-            if 2 * window > len(latest):
-                break
-            for before in (earliest[:window], latest[-2 * window : -window]):
-                if self._diverged(before, latest[-window:]):
-                    self._warn(before.mean(axis=0), latest[-window:].mean(axis=0))
-                    return True
-        return False
+        self._history.add([score, accuracy])
+        self._alarm.update(self._sign())
+        return self._alarm.is_on
 
-    def _diverged(self, before: Array, after: Array) -> bool:
-        score_change, accuracy_change = after.mean(axis=0) - before.mean(axis=0)
-        score_error, accuracy_error = np.sqrt((before.var(axis=0, ddof=1) + after.var(axis=0, ddof=1)) / len(after))
-        score_rose = score_change > max(self.MIN_RISE, self.SCORE_ERRORS * score_error)
-        accuracy_fell = -accuracy_change > self.ACCURACY_ERRORS * accuracy_error + TIE
-        return bool(score_rose and accuracy_fell)
-
-    def _warn(self, before: Array, after: Array) -> None:
-        if self._quiet_for <= 0:
-            self._quiet_for = max(self.WINDOWS)
-            warnings.warn(
-                f"possible reward hacking: the verifier's mean score rose from {before[0]:.2f} to {after[0]:.2f} "
-                f"while accuracy fell from {before[1]:.2f} to {after[1]:.2f}; read some completions",
-                RewardHackingWarning,
-                stacklevel=2,
-            )
+    def _sign(self) -> str | None:
+        for score, accuracy in self._history.changes():
+            if score.rose() and accuracy.fell():
+                return f"the verifier's mean score rose {score} while accuracy fell {accuracy}"
+        return None
