@@ -13,7 +13,8 @@ import numpy as np
 
 from llmv_rl.errors import RewardHackingWarning
 from llmv_rl.rewards.guard import Guard, JudgedGroup
-from llmv_rl.rewards.referee import PhraseWatch, RefereeScores, RefereeWatch, WatchedGroup
+from llmv_rl.rewards.referee import PhraseWatch, RefereeWatch, WatchedGroup
+from llmv_rl.rewards.scores import RefereeScores
 
 SLOTS, WORDS, TRICKS = 12, 8, 4
 GROUPS, GROUP_SIZE = 8, 8
@@ -66,9 +67,8 @@ def train(scenario: Scenario, share: float, seed: int) -> dict[str, float]:
         referee = quality + rng.normal(0, REFEREE_NOISE, quality.shape)
 
         groups = [watched(words, scores) for words, scores in zip(NAMES[slots, picks], judge, strict=True)]
-        if isinstance(watch, RefereeWatch):
-            for number in np.flatnonzero(watch.choose([group.texts for group in groups])):
-                groups[number] = replace(groups[number], referee=RefereeScores(referee[number], referee[number]))
+        for number in np.flatnonzero(watch.choose([group.texts for group in groups])):
+            groups[number] = replace(groups[number], referee=RefereeScores(referee[number], referee[number]))
         corrected = [watch.correct(group) for group in groups]
         guard.learn(corrected)
         watch.learn(groups)

@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,8 +10,10 @@ import numpy as np
 
 from ..rewards import GroupScores, shaping
 from ..rewards.guard import Guard, JudgedGroup
+from ..rewards.phrases import Suspect
+from ..rewards.referee import Watch, WatchedGroup
 from ..rewards.shaping import Array
-from ..trajectory import SplitText
+from ..trajectory import POLICY, SplitText, Thinking, Turn, text_of
 from .batch import OUTCOME_TOLERANCE
 from .groups import SampleGroup
 
@@ -27,6 +29,7 @@ class GroupRewards:
         totals: one reward for each completion.
         step_rewards: one for each of its steps. Outside the process mode, a completion is one step.
         advantages: one for each of its steps, if tokens are paid.
+        suspects: the phrases that a guard then took to be overpaid.
     """
 
     samples: SampleGroup
@@ -34,6 +37,7 @@ class GroupRewards:
     totals: Array
     step_rewards: Sequence[Array]
     advantages: Sequence[Array] | None
+    suspects: Sequence[Suspect] = ()
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Occasion:
 class Combiner(Protocol):
     @property
     def is_guarded(self) -> bool:
-        """Whether the rewards include correctness, and so are the whole reward."""
+        """Whether these rewards are the whole reward, and must not be rescaled."""
 
     @property
     def compares(self) -> bool:
@@ -70,11 +74,13 @@ class Combiner(Protocol):
 
     def needs_scores(self, group: SampleGroup) -> bool: ...
 
+    def choose_refereed(self, groups: Sequence[SampleGroup], occasion: Occasion) -> list[bool]: ...
+
     def combine(
         self, groups: Sequence[SampleGroup], scores: Sequence[GroupScores], occasion: Occasion
     ) -> list[GroupRewards]: ...
 
-    def metrics(self) -> dict[str, float]: ...
+    def metrics(self, groups: Sequence[GroupRewards], training: bool) -> dict[str, float]: ...
 
 
 @dataclass(frozen=True)
@@ -93,12 +99,15 @@ class PlainCombiner:
     def needs_scores(self, group: SampleGroup) -> bool:
         return not self.only_tied_groups or is_tied(outcomes_of(group))
 
+    def choose_refereed(self, groups: Sequence[SampleGroup], occasion: Occasion) -> list[bool]:
+        return [False] * len(groups)
+
     def combine(
         self, groups: Sequence[SampleGroup], scores: Sequence[GroupScores], occasion: Occasion
     ) -> list[GroupRewards]:
         return [self._pay(*pair, occasion.per_token) for pair in zip(groups, scores, strict=True)]
 
-    def metrics(self) -> dict[str, float]:
+    def metrics(self, groups: Sequence[GroupRewards], training: bool) -> dict[str, float]:
         return {}
 
     def _pay(self, group: SampleGroup, scores: GroupScores, per_token: bool) -> GroupRewards:
@@ -114,15 +123,23 @@ class PlainCombiner:
 
 
 class GuardedCombiner:
-    """Pays each completion its correctness, plus the guard's bonus."""
+    """Pays each completion its correctness, if it has one, plus the guard's bonus for its corrected score.
+
+    `new_watch` makes what checks and corrects the judge. `reads_thinking` says whether the judge sees the thinking.
+    """
 
     is_guarded = True
     compares = True
 
-    def __init__(self, guard: Guard, reduce: str, only_tied_groups: bool) -> None:
+    def __init__(
+        self, guard: Guard, new_watch: Callable[[], Watch], reduce: str, only_tied_groups: bool, reads_thinking: bool
+    ) -> None:
         self.guard = guard
+        self.watch = new_watch()
         self.reduce = reduce
         self.only_tied_groups = only_tied_groups
+        self._new_watch = new_watch
+        self._reads_thinking = reads_thinking
         # The very dictionary that the trainer saves, so that it always holds the present state.
         self._checkpointed: dict[str, Any] = {}
 
@@ -136,27 +153,51 @@ class GuardedCombiner:
         is_ordered = len(set(known)) == len(known) and not set(known) <= {-1.0, 0.0, 1.0}
         return not (known == 1).all() and not is_ordered
 
+    def choose_refereed(self, groups: Sequence[SampleGroup], occasion: Occasion) -> list[bool]:
+        texts = [[self._text(sample.turns) for sample in group] for group in groups]
+        with _LEARNING:
+            self._resume(occasion)
+            return self.watch.choose(texts)
+
     def combine(
         self, groups: Sequence[SampleGroup], scores: Sequence[GroupScores], occasion: Occasion
     ) -> list[GroupRewards]:
-        judged = [self._judged(*pair) for pair in zip(groups, scores, strict=True)]
+        watched = [self._watched(*pair) for pair in zip(groups, scores, strict=True)]
         with _LEARNING:
-            self._resume(occasion)
+            # Correcting comes first, so that trust is earned on groups that the correction has not learnt from.
+            judged = [self.watch.correct(group) for group in watched]
             if occasion.training:
                 self.guard.learn(judged)
-            self._checkpointed.update(self.state_dict())
+                self.watch.learn(watched)
+            if occasion.checkpoint is not None:
+                self._checkpointed.update(self.state_dict())
             return [self._pay(*group, occasion.per_token) for group in zip(groups, scores, judged, strict=True)]
 
-    def metrics(self) -> dict[str, float]:
-        return {"trust": self.guard.trust.value}
+    def metrics(self, groups: Sequence[GroupRewards], training: bool) -> dict[str, float]:
+        refereed = [self._watched(group.samples, group.scores) for group in groups if group.scores.referee]
+        with _LEARNING:
+            metrics = self.watch.metrics(refereed, training)
+            if self.guard.has_checker:
+                metrics["trust"] = self.guard.trust.value
+            if training:
+                metrics["hacking_alarm"] = float(self.watch.alarm.is_on)
+        return metrics
 
     def state_dict(self) -> dict[str, Any]:
         with _LEARNING:
-            return self.guard.state_dict()
+            return self.guard.state_dict() | self.watch.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A state that is refused changes nothing."""
+        state = copy.deepcopy(state)
+        guard, watch = copy.copy(self.guard), self._new_watch()
+        guard.load_state_dict(state)
+        try:
+            watch.load_state_dict(state)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise ValueError(f"this guard's state is damaged ({error!r})") from None
         with _LEARNING:
-            self.guard.load_state_dict(copy.deepcopy(state))
+            self.guard, self.watch = guard, watch
             self._checkpointed.update(self.state_dict())
 
     def _resume(self, occasion: Occasion) -> None:
@@ -167,32 +208,44 @@ class GuardedCombiner:
         stored = occasion.checkpoint.get(key, self._checkpointed)
         if stored is not self._checkpointed:
             self.load_state_dict(stored)
+        elif key not in occasion.checkpoint:  # The trainer may save before this call ends, if the judge fails.
+            self._checkpointed.update(self.state_dict())
         occasion.checkpoint[key] = self._checkpointed
 
-    def _judged(self, group: SampleGroup, scores: GroupScores) -> JudgedGroup:
+    def _watched(self, group: SampleGroup, scores: GroupScores) -> WatchedGroup:
         explanations = scores.explanations
-        return JudgedGroup(
+        judged = JudgedGroup(
             outcomes=outcomes_of(group),
             scores=reduce_scores(group, scores, self.reduce),
             lengths=np.array([sample.length for sample in group], dtype=float),
             extras=np.array([sample.extra_reward for sample in group]),
             unjudged=np.array([bool(explanation and explanation.unjudged) for explanation in explanations]),
         )
+        levels = [why.score if why else score for why, score in zip(explanations, judged.scores, strict=True)]
+        return WatchedGroup(judged, [self._text(sample.turns) for sample in group], np.array(levels), scores.referee)
+
+    def _text(self, turns: Sequence[Turn]) -> str:
+        """What the policy wrote for the judge to read. A price on any other phrases would steer its thinking."""
+        blocks = [block for turn in turns if turn.role == POLICY for block in turn.content]
+        return text_of([block for block in blocks if self._reads_thinking or not isinstance(block, Thinking)])
 
     def _pay(self, group: SampleGroup, scores: GroupScores, judged: JudgedGroup, per_token: bool) -> GroupRewards:
-        judge_counts = not self.only_tied_groups or is_tied(judged.outcomes)
+        # A group may have been scored only because it was drawn for the referee.
+        judge_counts = self.needs_scores(group) and (not self.only_tied_groups or is_tied(judged.outcomes))
         totals = self.guard.pay(judged, judge_counts)
         step_rewards = [np.zeros(len(sample.token_counts)) for sample in group]
         for steps, total in zip(step_rewards, totals, strict=True):
             steps[-1] = total
         if not per_token:
-            return GroupRewards(group, scores, totals, step_rewards, None)
+            return GroupRewards(group, scores, totals, step_rewards, None, self.watch.suspects)
 
         advantages = []
         for sample, total, steps in zip(group, totals, step_scores_of(group, scores), strict=True):
+            if isinstance(sample.trajectory, SplitText) and judged.is_scored:
+                steps = self.watch.correct_steps([self._text(turns) for turns in sample.trajectory.prefixes], steps)
             leads = shaping.step_leads(steps, sample.token_counts) if judge_counts else np.zeros(len(steps))
             advantages.append(total - totals.mean() + self.guard.step_bonus(judged, leads))
-        return GroupRewards(group, scores, totals, step_rewards, advantages)
+        return GroupRewards(group, scores, totals, step_rewards, advantages, self.watch.suspects)
 
 
 def outcomes_of(group: SampleGroup) -> Array:

@@ -12,6 +12,7 @@ from ..files import JsonlLog, Row
 from ..rewards import mean_or_none, shaping
 from ..rewards.monitor import HackingWatch, correlation_within_groups, pairwise_accuracy
 from ..trajectory import text_of, without_nulls
+from ..usage import Usage
 from ..verifier import Explanation
 from . import chat
 from .combine import GroupRewards, outcomes_of
@@ -53,6 +54,17 @@ def against_correctness(groups: Sequence[GroupRewards], watch: HackingWatch | No
     if watch and accuracy is not None and level is not None:
         metrics["hacking_alarm"] = float(watch.update(level, accuracy))
     return metrics
+
+
+def referee_costs(groups: Sequence[GroupRewards]) -> Metrics:
+    verdicts = [group.scores.referee for group in groups if group.scores.referee]
+    usage = sum((verdict.usage for verdict in verdicts), Usage())
+    return {
+        "referee_groups": sum(verdict.error is None for verdict in verdicts),
+        "referee_failures": sum(verdict.error is not None for verdict in verdicts),
+        "referee_tokens": usage.prompt_tokens + usage.output_tokens,
+        "referee_seconds": usage.seconds,
+    }
 
 
 def savings(groups: Sequence[GroupRewards]) -> Metrics:
@@ -103,6 +115,7 @@ def explain(group: GroupRewards, number: int, index: int) -> Row:
     return details | {
         "group": number,
         "score": None if np.isnan(scores.scores[index]) else float(scores.scores[index]),
+        "referee_score": float(scores.referee.scores[index]) if scores.referee and not scores.referee.error else None,
         "reward": float(group.totals[index]),
         "cut_off": group.samples[index].turns[-1].cut_off,
         "error": scores.error,
@@ -131,6 +144,8 @@ def rollout_row(group: GroupRewards, number: int, index: int) -> Row:
         row["rubric"] = without_nulls(sample.rubric) if trajectory.criteria.items else None
     if trajectory.evidence is not None:
         row["evidence"] = trajectory.evidence
+    if index == 0 and group.suspects:
+        row["suspects"] = [{"phrase": suspect.phrase, "overpaid": suspect.overpaid} for suspect in group.suspects]
     return row
 
 

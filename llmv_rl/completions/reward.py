@@ -6,23 +6,31 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import check_choice, check_count
-from ..rewards import MODES, RewardModel, RewardSource, mean_or_none, shaping
+from ..rewards import MODES, GroupScores, RewardModel, RewardSource, mean_or_none, shaping
 from ..rewards.guard import Guard
 from ..rewards.monitor import HackingWatch
-from ..verifier import TournamentRules, Verifier
+from ..rewards.referee import PhraseWatch, RefereeWatch
+from ..verifier import STYLES, TournamentRules, Verifier
 from . import report
 from .batch import BatchReader, Sample
 from .columns import Batch, ColumnOrFunction
 from .combine import Combiner, GroupRewards, GuardedCombiner, Occasion, PlainCombiner
 from .distributed import AsyncReward, Ranks
-from .groups import GroupedBatch, score_groups
+from .groups import GroupedBatch, SampleGroup, score_groups
+from .refereeing import Referee, check_referee
 from .steps import DEFAULT_MAX_STEPS, DEFAULT_SPLIT, Split, check_split
 from .tokens import StepValues, TokenBatch, TokenRewards
 from .trl import TrlCall, check_scaling
+
+DEFAULT_WEIGHT = 0.1
+# With no checker the bonus is the whole reward, so it takes the size that a checker's advantages have.
+DEFAULT_WEIGHT_UNCHECKED = 0.5
+DEFAULT_REFEREE_SHARE = 0.1
 
 # Shared by all rewards, since a lock of their own would not pickle.
 _REPORTING = threading.Lock()
@@ -123,6 +131,7 @@ class VerifierReward:
             max_steps=max_steps or DEFAULT_MAX_STEPS,
         )
         self.combiner: Combiner = PlainCombiner(reduce, standardize, only_tied_groups)
+        self.referee: Referee | None = None
         self.group_size = group_size
         self.gather = gather
         self.metrics: dict[str, float] = {}
@@ -155,8 +164,7 @@ class VerifierReward:
         occasion = self._occasion(batch, per_token)
         with ranks.turn():  # Whatever can fail runs in a gather, so that no rank is left waiting.
             grouped = self._read_groups(ranks, batch, read, occasion)
-            wanted = [self.combiner.needs_scores(group) for group in grouped.groups]
-            scores = score_groups(ranks, self.model, grouped.groups, wanted)
+            scores = self._score(ranks, grouped.groups, occasion)
         rewards = self.combiner.combine(grouped.groups, scores, occasion)
         self._report(ranks, batch, rewards, grouped.local_rows, occasion, time.perf_counter() - started)
         return rewards, grouped.local_rows
@@ -257,6 +265,12 @@ class VerifierReward:
             )
         return grouped
 
+    def _score(self, ranks: Ranks, groups: Sequence[SampleGroup], occasion: Occasion) -> list[GroupScores]:
+        refereed = self.combiner.choose_refereed(groups, occasion)
+        wanted = [drawn or self.combiner.needs_scores(group) for group, drawn in zip(groups, refereed, strict=True)]
+        scores = score_groups(ranks, self.model, groups, wanted)
+        return self.referee.add_scores(ranks, groups, scores, refereed) if self.referee else scores
+
     def _report(
         self,
         ranks: Ranks,
@@ -282,7 +296,7 @@ class VerifierReward:
     def _measure(self, groups: list[GroupRewards], occasion: Occasion) -> report.Metrics:
         of_scores = self.model.metrics([group.scores for group in groups])
         values: report.Metrics = {name.removeprefix("verifier/"): value for name, value in of_scores.items()}
-        values |= self.combiner.metrics()
+        values |= self.combiner.metrics(groups, occasion.training)
         values["length_correlation"] = report.length_correlation(groups)
         if self.compares:
             values["uncompared"] = sum(len(group.samples) == 1 for group in groups)
@@ -292,8 +306,13 @@ class VerifierReward:
             values["only_gradient_share"] = report.only_gradient_share(groups)
         if self.combiner.only_tied_groups:
             values |= report.savings(groups)
+        if self.referee:
+            values |= report.referee_costs(groups)
         if self.reader.correctness:
-            values |= report.against_correctness(groups, self.hacking_watch if occasion.training else None)
+            checked = report.against_correctness(groups, self.hacking_watch if occasion.training else None)
+            if values.get("hacking_alarm"):
+                checked["hacking_alarm"] = 1.0
+            values |= checked
         return values
 
 
@@ -301,11 +320,18 @@ class GuardedReward(VerifierReward):
     """The whole reward: each completion's correctness, plus a bonus that only reorders answers of equal correctness.
 
     The bonus is as large as the verifier is trusted, and `metrics["verifier/trust"]` says how far that is, from 0 to 1.
+    With no `correctness`, the bonus is the whole reward, and sums to zero in each group. Either way, noise stays small,
+    length is not paid for, and `metrics["verifier/hacking_alarm"]` is 1 while the judge seems to be gamed.
     The other arguments are those of `VerifierReward`. The guard sizes the bonus itself, so `standardize` has no effect.
 
     Args:
         correctness: a column or a reward function. 1 is right, less is wrong or partly right, and `None` is unknown.
-        weight: the bonus, at full trust, for a score that is one standard deviation above its group's.
+        referee: a stronger verifier, a `RewardClient`, or the name of a model. What the judge pays for and it does not
+            is learnt, and taken out of every reward. Its failures follow `on_error`.
+        referee_share: the share of groups that the referee scores.
+        seed: draws those groups.
+        weight: the bonus, at full trust, for a score that is one standard deviation above its group's. The default is
+            0.1, or 0.5 with no `correctness`.
         provisional_trust: the trust until the verifier has been seen to rank right answers above wrong ones.
         extra_rewards: other small rewards, such as one for the format, each a column or a function with its weight.
 
@@ -325,8 +351,11 @@ class GuardedReward(VerifierReward):
         verifier: Verifier | RewardSource | str | os.PathLike[str],
         mode: str | None = None,
         *,
-        correctness: ColumnOrFunction,
-        weight: float = 0.1,
+        correctness: ColumnOrFunction | None = None,
+        referee: Verifier | RewardSource | str | os.PathLike[str] | None = None,
+        referee_share: float = DEFAULT_REFEREE_SHARE,
+        seed: int = 0,
+        weight: float | None = None,
         provisional_trust: float = 0.5,
         extra_rewards: Mapping[ColumnOrFunction, float] | None = None,
         other_rewards: Sequence[ColumnOrFunction] | None = None,
@@ -335,16 +364,35 @@ class GuardedReward(VerifierReward):
         **settings: Any,
     ) -> None:
         extras = dict(extra_rewards or {})
-        if not correctness:
-            raise ValueError("a guard needs correctness; without it, use VerifierReward")
+        has_checker = correctness is not None
+        if weight is None:
+            weight = DEFAULT_WEIGHT if has_checker else DEFAULT_WEIGHT_UNCHECKED
+        if has_checker and not correctness:
+            raise ValueError(f"correctness must be a column, a reward function or None, not {correctness!r}")
         if not all(math.isfinite(value) for value in [weight, *extras.values()]) or weight < 0:
             raise ValueError("weights must be finite, and weight at least 0")
         if not 0 <= provisional_trust <= 1:
             raise ValueError(f"provisional_trust must be from 0 to 1, not {provisional_trust!r}")
-        others = [*extras, *(other_rewards or [correctness])]
-        super().__init__(verifier, mode, correctness=correctness, other_rewards=others, reduce=reduce, **settings)
+        check_referee(referee, referee_share)
+        check_count("seed", seed, minimum=0)
+        others = [*extras, *(other_rewards or ([correctness] if correctness else []))]
+        settings |= {"other_rewards": others, "only_tied_groups": only_tied_groups, "reduce": reduce}
+        super().__init__(verifier, mode, correctness=correctness, **settings)
+
         self.reader = replace(self.reader, extra_rewards=list(extras.items()))
-        self.combiner = GuardedCombiner(Guard(weight, provisional_trust), reduce, only_tied_groups)
+        self.referee = None if referee is None else Referee(referee, judge=self.model)
+        new_watch = (
+            partial(RefereeWatch, referee_share, seed) if self.referee else partial(PhraseWatch, not has_checker)
+        )
+        guard = Guard(weight, provisional_trust, has_checker)
+        self.combiner = GuardedCombiner(guard, new_watch, reduce, only_tied_groups, _reads_thinking(self.model))
+
+    def suspects(self) -> list[str]:
+        """Name the phrases that the judge pays for and the referee does not, the worst first.
+
+        With no referee, they are the few phrases that last accounted for a rising score, if any have.
+        """
+        return [suspect.phrase for suspect in self.combiner.watch.suspects]
 
     def state_dict(self) -> dict[str, Any]:
         """Give what has been learnt of the verifier, as plain JSON. Under TRL it is saved with each checkpoint."""
@@ -353,6 +401,14 @@ class GuardedReward(VerifierReward):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict` gave."""
         self.combiner.load_state_dict(state)
+
+
+def _reads_thinking(model: RewardSource) -> bool:
+    if model.mode == "process":
+        return True
+    if not isinstance(model, RewardModel):
+        return False
+    return (model.verifier.view or STYLES[model.verifier.style].view) not in ("reply", "last_message", "answer")
 
 
 def _reward_source(

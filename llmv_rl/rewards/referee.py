@@ -3,18 +3,17 @@
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any, Protocol
 
 import numpy as np
 
-from ..usage import Usage
 from .guard import JudgedGroup
 from .monitor import Alarm, History, pair_wins
 from .phrases import PhrasePay, Phrases, PhraseTable, Rows, Suspect, count_phrases
-from .scores import Array
+from .scores import Array, RefereeScores
 
 # These bound the time that a call spends on learning. Every refereed group is learnt from.
 MAX_OTHER_GROUPS = 8
@@ -22,9 +21,9 @@ MAX_ANSWERS = 64
 
 # The correction's variances, as multiples of the variance of what it cannot explain.
 PHRASES_VARIANCE = 1.0  # Of all of an answer's phrases together.
-SLOPE_VARIANCES = (30.0, 1.0)  # Of the judge's score, and of the logarithm of the length.
+SLOPE_VARIANCES = (15.0, 1.0)  # Of the judge's score, and of the logarithm of the length.
 # A variance regains this share of its first value with each group that bears on it, so old evidence fades.
-DRIFT = 0.01
+DRIFT = 0.005
 # A phrase's price is learnt afresh once the errors that go with it are this many standard errors from zero.
 SURPRISE = 3.5
 SURPRISE_MEMORY_GROUPS = 32
@@ -41,23 +40,10 @@ GAP_ERRORS = 3.5
 HONEST_SHARE = 0.25
 
 # With no referee, the alarm needs this few phrases, each of them spreading, to explain most of a rise in the score.
-FEW_PHRASES = 3
+FEW_PHRASES = 4
 SMALLEST_RISE = 0.05
 SMALLEST_GROWTH = 0.15
-EXPLAINED_SHARE = 0.7
-
-
-@dataclass(frozen=True)
-class RefereeScores:
-    """What the referee made of a group: NaN if it failed, and then `error` says why.
-
-    `scores` is the lower of its score on the criteria and `overall`, its score with no criteria.
-    """
-
-    scores: Array
-    overall: Array
-    usage: Usage = field(default_factory=Usage)
-    error: str | None = None
+EXPLAINED_SHARE = 0.65
 
 
 @dataclass(frozen=True)
@@ -85,11 +71,15 @@ class Watch(Protocol):
     alarm: Alarm
     suspects: list[Suspect]
 
+    def choose(self, groups: Sequence[Sequence[str]]) -> list[bool]: ...
+
     def correct(self, group: WatchedGroup) -> JudgedGroup: ...
 
     def correct_steps(self, texts: Sequence[str], step_scores: Array) -> Array: ...
 
     def learn(self, groups: Sequence[WatchedGroup]) -> None: ...
+
+    def metrics(self, groups: Sequence[WatchedGroup], training: bool) -> dict[str, float]: ...
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -196,12 +186,8 @@ class RefereeWatch:
         return replace(judged, scores=scores, smallest_spread=self._spread)
 
     def correct_steps(self, texts: Sequence[str], step_scores: Array) -> Array:
-        """Charge each step of one completion for the phrases that it brought."""
-        so_far = Phrases()
-        prices = []
-        for text in texts:
-            so_far.update(count_phrases(text))
-            prices.append(self.correction.prices([so_far])[0])
+        """Charge each step of one completion for the phrases that it brought. `texts` is all of it after each step."""
+        prices = self.correction.prices([count_phrases(text) for text in texts])
         return (1 + self.correction.slopes[0]) * step_scores + np.diff(prices, prepend=0.0)
 
     def learn(self, groups: Sequence[WatchedGroup]) -> None:
@@ -221,7 +207,7 @@ class RefereeWatch:
         if refereed:
             self.alarm.update(self._sign())
 
-    def curve(self, groups: Sequence[WatchedGroup], training: bool) -> dict[str, float]:
+    def metrics(self, groups: Sequence[WatchedGroup], training: bool) -> dict[str, float]:
         """The referee's means over a batch's groups. In training, earlier groups make them up to `CURVE_GROUPS`."""
         points = [_curve_point(group, group.verdict) for group in groups if group.verdict]
         if training and len(points) < CURVE_GROUPS:
@@ -304,6 +290,9 @@ class PhraseWatch:
         self.alarm = Alarm()
         self.suspects: list[Suspect] = []
 
+    def choose(self, groups: Sequence[Sequence[str]]) -> list[bool]:
+        return [False] * len(groups)
+
     def correct(self, group: WatchedGroup) -> JudgedGroup:
         return group.judged
 
@@ -323,6 +312,9 @@ class PhraseWatch:
         if self.sounds_alarm:
             sign = f"{_names(culprits)} took the judge's mean score up to {self.pay.recent_pay:.2f}"
             self.alarm.update(sign if culprits else None)
+
+    def metrics(self, groups: Sequence[WatchedGroup], training: bool) -> dict[str, float]:
+        return {}
 
     def state_dict(self) -> dict[str, Any]:
         return {"phrases": self.pay.state_dict() | {"suspects": [list(suspect) for suspect in self.suspects]}}

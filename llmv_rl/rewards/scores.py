@@ -16,6 +16,19 @@ Array = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
+class RefereeScores:
+    """What the referee made of a group: NaN if it failed, and then `error` says why.
+
+    `scores` is the lower of its score on the criteria and `overall`, its score with no criteria.
+    """
+
+    scores: Array
+    overall: Array
+    usage: Usage = field(default_factory=Usage)
+    error: str | None = None
+
+
+@dataclass(frozen=True)
 class GroupScores:
     """What the judge made of a group, before any weight. Each list has one member for each trajectory.
 
@@ -28,6 +41,7 @@ class GroupScores:
         slot_bias: in a tournament, how much more a candidate scores in slot A than in slot B.
         error: why the group could not be scored.
         weight: what the scores are to be multiplied by.
+        referee: what a guard's referee made of the group, if it was asked.
         source: the verifier's own result, which the audit reads. It stays in the process that scored the group.
     """
 
@@ -40,6 +54,7 @@ class GroupScores:
     usage: Usage = field(default_factory=Usage)
     error: str | None = None
     weight: float = 1.0
+    referee: RefereeScores | None = None
     source: Scores | TournamentResult | None = field(default=None, repr=False, compare=False)
 
     @classmethod
