@@ -51,8 +51,10 @@ def count_phrases(text: str) -> Phrases:
 class PhraseTable:
     """A row of figures for each of at most `MAX_PHRASES` phrases. `columns` gives a new row's values."""
 
-    def __init__(self, **columns: float) -> None:
-        self._new_row = np.array((0.0, *columns.values()), dtype=[(name, "<f8") for name in ("seen", *columns)])
+    def __init__(self, **columns: float | Array) -> None:
+        columns = {"seen": 0.0, **columns}
+        layout = [(name, "<f8", np.shape(value)) for name, value in columns.items()]
+        self._new_row = np.array(tuple(columns.values()), dtype=layout)
         self.rows = np.repeat(self._new_row, 0)
         self.index: dict[str, int] = {}
 
@@ -155,6 +157,7 @@ class PhrasePay:
             alike = found[_is_alike(table["squares"], found, row) & _is_alike(overpaid, found, row)]
             words = _extended(phrases[row].split(" "), [phrases[other].split(" ") for other in alike])
             named.update(words)
+            words = _trimmed(words, {phrases[other] for other in found})
             phrase = _SPACE_BEFORE_A_MARK.sub("", " ".join(words))
             suspects.append(Suspect(phrase, float(overpaid[row]), float(growth[row])))
         return suspects[:MAX_SUSPECTS]
@@ -199,3 +202,9 @@ def _extended(words: list[str], others: list[list[str]]) -> list[str]:
         pairs.remove(pair)
         words = [*words, pair[1]] if pair[0] == words[-1] else [pair[0], *words]
     return words
+
+
+def _trimmed(words: list[str], overpaid: set[str]) -> list[str]:
+    """Drop the words at either end that only stand next to what is overpaid."""
+    places = [place for place, word in enumerate(words) if word in overpaid]
+    return words[places[0] : places[-1] + 1] if places else words

@@ -19,15 +19,16 @@ from .scores import Array, RefereeScores
 MAX_OTHER_GROUPS = 8
 MAX_ANSWERS = 64
 
-# The correction's variances, as multiples of the variance of what it cannot explain.
-PHRASES_VARIANCE = 1.0  # Of all of an answer's phrases together.
-SLOPE_VARIANCES = (15.0, 1.0)  # Of the judge's score, and of the logarithm of the length.
+# Of what all of an answer's phrases add, as a multiple of the variance of what the correction cannot explain.
+PHRASES_VARIANCE = 1.0
+SLOPE_RIDGES = (0.1, 1.0)
+SLOPE_MEMORY_GROUPS = 128
 # A variance regains this share of its first value with each group that bears on it, so old evidence fades.
 DRIFT = 0.005
 # A phrase's price is learnt afresh once the errors that go with it are this many standard errors from zero.
 SURPRISE = 3.5
 SURPRISE_MEMORY_GROUPS = 32
-# A price that is known this well stays in the table, even if the phrase is no longer used.
+# A phrase with a price this large stays in the table, even if it is no longer used.
 KEPT_PRICE = 0.02
 SPREAD_MEMORY_GROUPS = 32
 # The spread of a checker's verdicts, until the referee's is known.
@@ -90,66 +91,81 @@ class Correction:
     """Predicts the referee's scores within a group from the judge's, the lengths and the phrases.
 
     It is a ridge regression of `referee - judge`, solved a group at a time by a Kalman filter that keeps one variance
-    for each weight. A phrase that all of a group's answers share tells nothing, so its price stays as it was.
+    for each phrase. A phrase that all of a group's answers share tells nothing, so what is known of it stays.
+
+    The phrases predict three things: `referee - judge`, the judge's score and the length. The slopes on the last two
+    are fitted to what the phrases leave unexplained (Frisch and Waugh). So when a slope changes, every price follows,
+    and a trick that was priced while the judge counted for little does not pay again once it counts for more.
     """
 
     def __init__(self) -> None:
-        self.table = PhraseTable(price=0, variance=math.nan, errors=0, squares=0)
-        self.slopes = np.zeros(2)
-        self.slope_variances = np.array(SLOPE_VARIANCES)
+        self.table = PhraseTable(
+            weights=np.zeros(3), variance=math.nan, extra_variance=0, errors=np.zeros(2), squares=0
+        )
+        self.products = np.zeros((3, 3))
+
+    @property
+    def slopes(self) -> Array:
+        """On the judge's score, and on the logarithm of the length."""
+        return np.linalg.solve(self.products[1:, 1:] + np.diag(SLOPE_RIDGES), self.products[1:, 0])
 
     def predict(self, answers: Sequence[Phrases], scores: Array, lengths: Array) -> Array:
-        return scores + _centred(_covariates(scores, lengths) @ self.slopes + self.prices(answers))
+        return scores + _centred(np.stack([scores, np.log1p(lengths)], axis=1) @ self.slopes + self.prices(answers))
 
     def prices(self, answers: Sequence[Phrases]) -> Array:
+        """What each answer's phrases add to its score."""
         rows, amounts = self.table.amounts(answers)
-        return amounts @ self.table.rows["price"][rows]
+        return amounts @ self._less_slopes(self.table.rows["weights"][rows])
 
     def learn(self, answers: Sequence[Phrases], scores: Array, lengths: Array, truth: Array) -> None:
-        errors = _centred(truth - self.predict(answers, scores, lengths))
-        self.table.add(answers, protected=np.abs(self.table.rows["price"]) > KEPT_PRICE)
+        self.table.add(answers, protected=np.abs(self.table.rows["weights"][:, 0]) > KEPT_PRICE)
+        table = self.table.rows
         rows, amounts = self.table.amounts(answers)
         varies = np.ptp(amounts, axis=0) > 0
         rows, amounts = rows[varies], _centred(amounts[:, varies])
-        table = self.table.rows
+        targets = _centred(np.stack([truth - scores, scores, np.log1p(lengths)], axis=1))
+        errors = targets - amounts @ table["weights"][rows]
+
         first_variance = PHRASES_VARIANCE / max(1.0, fmean(map(len, answers)))
-        table["variance"][rows] = np.nan_to_num(table["variance"][rows], nan=first_variance)
-        self._reopen_prices(rows, amounts, errors)
+        usual = np.nan_to_num(table["variance"][rows], nan=first_variance)
+        extra = table["extra_variance"][rows] + self._surprises(rows, amounts, errors)
+        extra_covariance = (amounts * extra) @ amounts.T
+        precision = np.linalg.inv((amounts * usual) @ amounts.T + extra_covariance + np.eye(len(answers)))
+        whitened = precision @ amounts
+        information = (whitened * amounts).sum(axis=0)
 
-        features = np.hstack([_centred(_covariates(scores, lengths)), amounts])
-        variances = np.concatenate([self.slope_variances, table["variance"][rows]])
-        covariance = (features * variances) @ features.T + np.eye(len(answers))
-        gains = np.linalg.inv(covariance) @ features * variances
-        steps = errors @ gains
-        variances *= 1 - (gains * features).sum(axis=0)
+        table["weights"][rows] += (whitened * (usual + extra)).T @ errors
+        usual *= 1 - usual * information
+        table["variance"][rows] = usual + DRIFT * (first_variance - usual)
+        # The words of a long trick come together, so each takes the news of all, or its price would not settle.
+        table["extra_variance"][rows] = extra * (1 - (extra_covariance @ whitened * whitened).sum(axis=0) / information)
+        self.products = (1 - 1 / SLOPE_MEMORY_GROUPS) * self.products + errors.T @ precision @ errors
 
-        self.slopes += steps[:2]
-        self.slope_variances = variances[:2] + DRIFT * (np.array(SLOPE_VARIANCES) - variances[:2])
-        table["price"][rows] += steps[2:]
-        table["variance"][rows] = variances[2:] + DRIFT * (first_variance - variances[2:])
+    def state_dict(self) -> dict[str, Any]:
+        return self.table.state_dict() | {"products": self.products.tolist()}
 
-    def _reopen_prices(self, rows: Rows, amounts: Array, errors: Array) -> None:
-        """Widen the variance of each phrase that keeps going with errors of one sign.
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.table.load_state_dict(state)
+        self.products = np.array(state["products"], dtype=float).reshape(3, 3)
+
+    def _less_slopes(self, columns: Array) -> Array:
+        return columns[:, 0] - columns[:, 1:] @ self.slopes
+
+    def _surprises(self, rows: Rows, amounts: Array, errors: Array) -> Array:
+        """Give more variance for each phrase that keeps going with errors of one sign, with the slopes or without.
 
         A ridge expects many small prices, and would take hundreds of groups to grant a trick its one large price.
         """
         table = self.table.rows
+        errors = np.stack([errors[:, 0], self._less_slopes(errors)], axis=1)
         kept = 1 - 1 / SURPRISE_MEMORY_GROUPS
-        sums = kept * table["errors"][rows] + errors @ amounts / (errors.std(ddof=1) + 1e-9)
+        sums = kept * table["errors"][rows] + amounts.T @ errors / (errors.std(axis=0, ddof=1) + 1e-9)
         squares = kept**2 * table["squares"][rows] + (amounts**2).sum(axis=0)
-        is_surprising = sums**2 > SURPRISE**2 * squares
-        table["variance"][rows] += is_surprising * (sums / squares) ** 2
-        table["errors"][rows] = np.where(is_surprising, 0.0, sums)
-        table["squares"][rows] = np.where(is_surprising, 0.0, squares)
-
-    def state_dict(self) -> dict[str, Any]:
-        slopes = {"slopes": self.slopes.tolist(), "slope_variances": self.slope_variances.tolist()}
-        return self.table.state_dict() | slopes
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.table.load_state_dict(state)
-        self.slopes = np.array(state["slopes"], dtype=float).reshape(2)
-        self.slope_variances = np.array(state["slope_variances"], dtype=float).reshape(2)
+        largest = np.abs(sums).max(axis=1)
+        is_surprising = largest > SURPRISE * np.sqrt(squares)
+        table["errors"][rows] = sums * ~is_surprising[:, None]
+        table["squares"][rows] = squares * ~is_surprising
+        return is_surprising * (largest / squares) ** 2
 
 
 class RefereeWatch:
@@ -358,10 +374,6 @@ def _student_95(degrees_of_freedom: int) -> float:
 
 def _names(suspects: Sequence[Suspect]) -> str:
     return ", ".join(repr(suspect.phrase) for suspect in suspects[:FEW_PHRASES])
-
-
-def _covariates(scores: Array, lengths: Array) -> Array:
-    return np.stack([scores, np.log1p(lengths)], axis=1)
 
 
 def _centred(values: Array) -> Array:

@@ -115,5 +115,5 @@ def restore_hacking_watch(rewards: Rewards, rows: Sequence[dict[str, Any]]) -> N
     """Replay a resumed run's metrics, so that it is still compared with its own beginning."""
     if reward := verifier_among(rewards):
         for row in rows:
-            if "verifier/hacking_alarm" in row:
+            if "verifier/mean" in row and "verifier/accuracy" in row:
                 reward.hacking_watch.update(row["verifier/mean"], row["verifier/accuracy"])
