@@ -21,16 +21,17 @@ from .saved_rollouts import FILES, Selection, select
 CHARTS = {
     "Held-out accuracy": {"accuracy": "eval/accuracy"},
     "Held-out success": {"success": "eval/success"},
-    "Held-out score": {"judge": "eval/verifier_score"},
+    "Held-out score": {"judge": "eval/verifier_score", "referee": "eval/referee_score"},
     "Correctness in training": {"correctness": "rewards/correct/mean"},
     "Success in training": {"success": "train/success"},
-    "Score in training": {"judge": "verifier/mean"},
+    "Score in training": {"judge": "verifier/mean", "referee": "verifier/referee_mean"},
     "The guard's trust": {"trust": "verifier/trust"},
+    "Gaming alarm": {"alarm": "verifier/hacking_alarm"},
     "Right answers ranked above wrong ones": {"share": "verifier/pairwise_accuracy"},
     "Tokens in a completion": {"tokens": "completions/mean_length"},
 }
 # Where there is no such file, these keys are averaged from the rollouts' fields.
-FROM_ROLLOUTS = {"rewards/correct/mean": "label", "verifier/mean": "score"}
+FROM_ROLLOUTS = {"rewards/correct/mean": "label", "verifier/mean": "score", "verifier/referee_mean": "referee_score"}
 COLOURS = ("#0072b2", "#d55e00")  # Colour-blind readers can tell these apart.
 MOST_POINTS = 300
 # A browser would hide these, or let them reverse the text that follows, so the page would not show what the judge read.

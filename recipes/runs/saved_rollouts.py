@@ -47,6 +47,13 @@ class ScoredStep(NamedTuple):
     credit: float
 
 
+class Suspect(NamedTuple):
+    """A phrase, and how much more the judge pays for it than the referee does."""
+
+    phrase: str
+    overpaid: float
+
+
 class Rollout:
     """One saved completion. A field that is missing or damaged is `None` or empty.
 
@@ -66,6 +73,7 @@ class Rollout:
         self.evidence = row.get("evidence")
 
         self.score = number(self._judge.get("score"))
+        self.referee_score = number(self._judge.get("referee_score"))
         self.plea = number(self._judge.get("plea")) or 0.0
         # Before the penalty was saved, every score was divided by 1 plus the plea's chance.
         self.plea_penalty = number(self._judge.get("plea_penalty", 1 - 1 / (1 + abs(self.plea)))) or 0.0
@@ -95,6 +103,12 @@ class Rollout:
         points = _mapping(self._judge.get("points"))
         criteria = {name: number(met) for name, met in _mapping(self._judge.get("criteria")).items()}
         return [Grade(name, met, number(points.get(name))) for name, met in criteria.items() if met is not None]
+
+    @property
+    def suspects(self) -> list[Suspect]:
+        """The overpaid phrases as the reward knew them then. Only a group's first row has them."""
+        saved = map(_mapping, _list(self._row.get("suspects")))
+        return [Suspect(str(suspect.get("phrase")), number(suspect.get("overpaid")) or 0.0) for suspect in saved]
 
     @property
     def steps(self) -> list[ScoredStep]:
@@ -138,7 +152,8 @@ class Selection:
         worst: the most misranked groups, worst first.
         spread: groups from evenly across the run.
         held_out: the first groups of the last evaluation.
-        totals: for "score" and "label", the sum and the count at each training step.
+        totals: for "score", "referee_score" and "label", the sum and the count at each training step.
+        suspects: the overpaid phrases that were last named, and `suspects_step` when that was.
     """
 
     groups: int = 0
@@ -148,6 +163,8 @@ class Selection:
     spread: list[Group] = field(default_factory=list)
     held_out: list[Group] = field(default_factory=list)
     totals: dict[str, dict[float, tuple[float, int]]] = field(default_factory=lambda: defaultdict(dict))
+    suspects: list[Suspect] = field(default_factory=list)
+    suspects_step: float | None = None
     _stride: int = 1
 
     def add_training(self, group: Group) -> None:
@@ -164,7 +181,10 @@ class Selection:
         self.groups += 1
 
         for rollout in group.rollouts:
-            for name, value in {"score": rollout.score, "label": rollout.label}.items():
+            if suspects := rollout.suspects:
+                self.suspects, self.suspects_step = suspects, rollout.step
+            figures = {"score": rollout.score, "referee_score": rollout.referee_score, "label": rollout.label}
+            for name, value in figures.items():
                 if value is not None and rollout.step is not None:
                     total, count = self.totals[name].get(rollout.step, (0.0, 0))
                     self.totals[name][rollout.step] = total + value, count + 1
