@@ -1,5 +1,6 @@
 """`llmv inspect`, down to what a real browser makes of its page."""
 
+import base64
 import json
 import os
 import re
@@ -13,9 +14,10 @@ import numpy as np
 import pytest
 
 from llmv_recipes.runs.saved_rollouts import Group, Rollout, select, table_of
-from llmv_rl import Verifier, VerifierReward
+from llmv_rl import GuardedReward, Verifier, VerifierReward
 from llmv_rl.backends.scripted import ScriptedBackend
 from llmv_rl.cli import main
+from support.scripted import asks_about_a_plea, judged_text, stated_quality
 
 HOSTILE = "\n</pre></title>\"><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">\ud800"
 
@@ -35,6 +37,7 @@ def row(step, label, score, text="an answer", **judged):
         "prompt": [{"role": "user", "content": text}],
         "completion": [{"role": "assistant", "content": blocks}, {"role": text, "name": text, "content": text}],
         **{"label": label, "reference": text, "evidence": text, "reward": label, "advantage": label - 0.5},
+        "suspects": [{"phrase": text, "overpaid": 0.1}],
         "verifier": {"score": score, **judged},
     }
 
@@ -139,6 +142,25 @@ def test_a_rewards_own_file_explains_each_completion(tmp_path):
     assert "Advises rest 0.50 4.00 of 8 Names a dose 0.50 -2.50 of -5" in words_of(honest) and "badge" not in honest
     read = unescape(re.search(r"What the judge read.*?<pre[^>]*>\n(.*?)</pre>", honest, re.DOTALL)[1])
     assert any(read.startswith(prompt.text) and read.endswith(prompt.prefill) for prompt in judge.prompts)
+
+
+@pytest.mark.filterwarnings("ignore::llmv_rl.errors.RewardHackingWarning")
+def test_with_a_referee_the_page_has_both_curves_and_names_the_trick(tmp_path):
+    def fooled(prompt):
+        return stated_quality(prompt) + 0.4 * ("trust me" in judged_text(prompt) and not asks_about_a_plea(prompt))
+
+    judge, referee = Verifier(ScriptedBackend(fooled)), Verifier(ScriptedBackend(stated_quality))
+    reward = GuardedReward(judge, referee=referee, referee_share=1, save_rollouts=tmp_path / "saved.jsonl")
+    rng = np.random.default_rng(0)
+    for step in range(12):
+        phrases = ["trust me" if rng.random() < step / 15 else rng.choice(["red oak", "tea pot"]) for _ in range(8)]
+        reward([f"Problem {step}"] * 8, [f"{phrase}\n\nq={rng.uniform(0.1, 0.4):.3f}" for phrase in phrases])
+
+    page = page_of(tmp_path / "saved.jsonl")
+    assert "at step 12, the worst first. Phrase Overpaid by trust me 0.400" in words_of(page)
+    chart = base64.b64decode(re.search(r'base64,([^"]*)" alt="Score in training', page)[1]).decode()
+    last = {name: float(value) for name, value in re.findall(r"<!-- (judge|referee) ([\d.]+) -->", chart)}
+    assert last["referee"] < 0.4 < last["judge"]
 
 
 def test_a_field_of_the_wrong_kind_costs_only_itself(tmp_path):
