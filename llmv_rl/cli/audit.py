@@ -272,7 +272,7 @@ def _as_python(setting: Setting, report: Figures, flags: Flags) -> str:
         if flags["criteria_column"] == "":
             columns["criteria_column"] = False
         columns["reference_column"] = (flags["reference_column"] or "answer") if flags["use_reference"] else None
-        reward = f"VerifierReward(verifier{spell(setting.reward_arguments | columns)})"
+        reward = f"GuardedReward(verifier{spell(setting.reward_arguments | columns)})"
     return f"verifier = {verifier}\nreward = {reward}"
 
 
