@@ -103,7 +103,8 @@ def simulate(errors: Errors, size: int, count: int, tokenizer: Any) -> tuple[dic
 def show(title: str, agreements: dict[str, list[float]], tokens: dict[str, float]) -> None:
     print(f"\n{title}\n\n| Schedule | Agreement | Less the pivots' | Tokens | Share of the pivots' |\n{'|---' * 5}|")
     for name, each in agreements.items():
-        lead = mean_over_seeds(np.subtract(each, agreements["pivot"]).tolist()) or {}
+        lead = mean_over_seeds(np.subtract(each, agreements["pivot"]).tolist())
+        assert lead is not None
         interval = "{value:+.3f} ({low:+.3f} to {high:+.3f})".format(**lead)
         cost = f"{tokens[name]:,.0f} | {tokens[name] / tokens['pivot']:.2f}" if tokens else "|"
         print(f"| {name} | {np.mean(each):.3f} | {interval} | {cost} |")

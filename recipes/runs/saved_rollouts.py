@@ -154,6 +154,7 @@ class Selection:
         held_out: the first groups of the last evaluation.
         totals: for "score", "referee_score" and "label", the sum and the count at each training step.
         suspects: the overpaid phrases that were last named, and `suspects_step` when that was.
+        damaged_lines: how many lines could not be read.
     """
 
     groups: int = 0
@@ -165,6 +166,7 @@ class Selection:
     totals: dict[str, dict[float, tuple[float, int]]] = field(default_factory=lambda: defaultdict(dict))
     suspects: list[Suspect] = field(default_factory=list)
     suspects_step: float | None = None
+    damaged_lines: int = 0
     _stride: int = 1
 
     def add_training(self, group: Group) -> None:
@@ -205,7 +207,7 @@ def select(path: Path) -> Selection:
     files = {split: path / name for split, name in FILES.items()} if path.is_dir() else {"train": path}
     selection = Selection()
     for split, file in files.items():
-        for _, rollouts in groupby(_read(file, split), key=lambda rollout: rollout.group_key):
+        for _, rollouts in groupby(_read(file, split, selection), key=lambda rollout: rollout.group_key):
             group = Group(rollouts)
             if group.rollouts[0].split == "eval":
                 selection.add_held_out(group)
@@ -238,9 +240,12 @@ def table_of(folder: Path) -> list[Row]:
     ]
 
 
-def _read(file: Path, split: str) -> Iterator[Rollout]:
+def _read(file: Path, split: str, selection: Selection) -> Iterator[Rollout]:
     for line, row in JsonlLog(file).numbered():
-        if row is None or not ("completion" in row or "candidate" in row):
+        if row is None:
+            selection.damaged_lines += 1
+            continue
+        if "completion" not in row and "candidate" not in row:  # DSRL's rows are of videos.
             continue
         if (number(row.get("format_version")) or 0) > NEWEST_FORMAT:
             raise ValueError(f"line {line} of {file} was written by a newer llmv-rl (format {row['format_version']})")

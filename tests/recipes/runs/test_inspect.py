@@ -89,13 +89,14 @@ def test_calls_of_one_step_stay_apart_and_only_the_last_evaluation_is_shown(tmp_
         ("3c97f8e/evaluation", 2, "The last evaluation"),
     ],
 )
-def test_what_the_releases_saved_still_opens_with_a_torn_line(tmp_path, folder, cards, shown):
+def test_what_the_releases_saved_still_opens_with_a_damaged_line_and_a_torn_one(tmp_path, folder, cards, shown):
     shutil.unpack_archive(Path(__file__).with_name("stored") / "rollouts.zip", tmp_path)
     with (tmp_path / folder / "rollouts.jsonl").open("a") as file:
-        file.write('{"step": 3, "ta')
+        file.write('damaged\n{"step": 3, "ta')
     assert main(["inspect", str(tmp_path / folder)]) == 0
     page = (tmp_path / folder / "inspect.html").read_text()
     assert page.count("<article") == len(table_of(tmp_path / folder)) == cards and shown in words_of(page)
+    assert "Damaged lines, which are left out: 1." in page
     assert ('alt="Held-out accuracy' in page) == folder.endswith("run")
 
 
