@@ -14,7 +14,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..backends import PromptRefused
-from ..backends.check import read_checked, sample_prompt
 from ..completions.reward import VerifierReward
 from ..errors import VerifierError, check_count, needs_extra
 from ..rewards import Group, GroupScores, RewardModel
@@ -179,7 +178,7 @@ class _JudgeProbe:
 
     def _ask(self, answer: Future[str | None]) -> None:
         try:
-            read_checked(self._verifier.backend, [sample_prompt(self._verifier.scale)], self._verifier.scale)
+            self._verifier.check_alive()
         except Exception as error:
             answer.set_result(str(error))
         else:

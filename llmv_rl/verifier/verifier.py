@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..backends.base import Analyst, Backend, ChecksFrames, ChecksScale, Connects, Identified, KeepsStems, Replaceable
+from ..backends.check import read_checked, sample_prompt
 from ..criteria import Criteria, CriteriaSource, load_criteria
 from ..errors import UnknownSetting, check_choice, check_count, needs_extra
 from ..rubrics import evidence_of, rubric_of
@@ -369,6 +370,10 @@ class Verifier:
     def asking(self, criteria: CriteriaSource | None, **settings: Any) -> "Verifier":
         """Another verifier on the same model, which is not loaded again."""
         return Verifier(self.backend, criteria, **settings)
+
+    def check_alive(self) -> None:
+        """Read one short prompt, past the cache, and raise `VerifierError` if the model does not answer."""
+        read_checked(self.backend, [sample_prompt(self.scale)], self.scale)
 
     def check_frames(self) -> None:
         """Raise `ValueError` now if the model cannot see frames."""

@@ -15,7 +15,8 @@ FILES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if pa
 
 
 def height(name):
-    """The plain modules lie under all the layers."""
+    """The plain modules lie under all the layers, but for the placebo, which is a reward model."""
+    name = "rewards" if name == "placebo.py" else name
     return LAYERS.index(name) if (PACKAGE / name).is_dir() else -1
 
 
