@@ -104,8 +104,8 @@ def add_options(
             group = parser.add_argument_group(details.section)
         if name in omit:
             continue
-        value_type, choices, is_optional = _read_annotation(annotation)
-        choices = choices or details.choices
+        value_type, literal_choices, is_optional = _read_annotation(annotation)
+        choices = literal_choices or details.choices
         arguments: dict[str, Any] = {"metavar": _metavar(value_type, choices)}
         if value_type is bool:
             arguments |= {"nargs": "?", "const": True}

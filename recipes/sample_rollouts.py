@@ -21,7 +21,7 @@ with needs_extra("grpo"):
     from llmv_recipes.grpo.advice import Cost, advise, group_metrics
     from llmv_recipes.grpo.data import load_data
     from llmv_recipes.grpo.policy import Batch, Problem, load_base_model, load_tokenizer, prompt_ids, set_threads
-    from llmv_recipes.grpo.rewards import build_checker, build_rewards, load_verifier, verifier_among
+    from llmv_recipes.grpo.rewards import build_checker, build_rewards, judge_of, load_verifier, verifier_among
     from llmv_recipes.grpo.rollouts import labelled_rows
     from llmv_recipes.grpo.settings import GrpoSettings
     from llmv_recipes.grpo.trainer import RecipeTrainer, build_trainer
@@ -122,7 +122,7 @@ def time_the_judge(batch: Batch, policy: Any, tokenizer: Any, settings: GrpoSett
         reward = verifier_among(build_rewards(settings, policy, tokenizer, load_verifier(settings)))
         if reward is None:
             return None
-        reward.model.verifier.score("What is 1 + 1?", ["2", "3"])  # Loading the weights is no part of a step.
+        judge_of(reward).score("What is 1 + 1?", ["2", "3"])  # Loading the weights is no part of a step.
         reward(**batch, group_ids=[row // settings.group_size for row in range(count)])
     except VerifierError as error:
         say(f"The judge could not be timed: {error}")

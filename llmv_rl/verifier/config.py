@@ -156,7 +156,9 @@ class VerifierConfig:
             from ..backends.served.server import ServerBackend
 
             # The two stages are often with two providers, and neither may be sent the other's key.
-            return ServerBackend(**{"key_variables": ["LLMV_ANALYST_API_KEY"]} | config.backend_arguments())
+            arguments = config.backend_arguments()
+            arguments.setdefault("key_variables", ["LLMV_ANALYST_API_KEY"])
+            return ServerBackend(**arguments)
         except TypeError as error:
             raise ValueError(f"--analyst-options: {error}") from None
 

@@ -16,7 +16,7 @@ from llmv_rl.completions.columns import numbers
 from llmv_rl.completions.distributed import Ranks
 
 from .policy import Batch, TokenIds, as_batch, generate, prompt_ids, stop_token_ids
-from .rewards import Rewards, build_checker, judge_context, verifier_among
+from .rewards import Rewards, build_checker, judge_context, judge_of, verifier_among
 from .rollouts import RolloutWriter, Row, labelled_rows
 from .settings import GrpoSettings
 from .trainer import RecipeTrainer
@@ -51,7 +51,7 @@ class Evaluator:
         verifier_reward = verifier_among(rewards)
         if verifier_reward and (writer or not self._checker):
             on_error = "skip" if self._checker else settings.on_error  # An explanation is no reason to stop a run.
-            model = RewardModel(verifier_reward.model.verifier, "outcome", on_error=on_error)
+            model = RewardModel(judge_of(verifier_reward), "outcome", on_error=on_error)
             self._judge = VerifierReward(model, gather=False, **judge_context(settings))
 
     def __call__(self, step: int) -> dict[str, float]:

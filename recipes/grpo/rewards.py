@@ -86,6 +86,11 @@ def verifier_among(rewards: Rewards) -> VerifierReward | None:
     return next((reward for reward in rewards if isinstance(reward, VerifierReward)), None)
 
 
+def judge_of(reward: VerifierReward) -> Verifier:
+    assert isinstance(reward.model, RewardModel)  # The recipe uses no reward service.
+    return reward.model.verifier
+
+
 def build_checker(settings: GrpoSettings) -> Remembered | None:
     """The user's checker or the maths grader. It is remembered, so that it runs once a step however many ask."""
     if not settings.has_checker:

@@ -28,7 +28,9 @@ STEP_TABLES_A_RUN = 10
 
 def labelled_rows(batch: Batch, labels: Sequence[float] | None, settings: GrpoSettings) -> list[Row]:
     """A row for each completion, in the format of `VerifierReward.rollouts` but with no judge. NaN is no label."""
-    reader = BatchReader(**judge_context(settings) | {"reference_column": "answer" if "answer" in batch else None})
+    context = judge_context(settings)
+    context["reference_column"] = "answer" if "answer" in batch else None  # An audit may want to show it.
+    reader = BatchReader(**context)
     rows = []
     for index, sample in enumerate(reader.read(batch)):
         trajectory = sample.trajectory
