@@ -16,40 +16,17 @@ from llmv_rl import VerifierError
 from llmv_rl.errors import needs_extra
 
 with needs_extra("libero"):
-    from llmv_envs.libero import FlowPolicy, LiberoEnv
-    from llmv_envs.libero.pi_zero import PiZeroPolicy
-    from llmv_envs.libero.stand_in import Cloning, load_stand_in
     from llmv_recipes.dsrl.checks import checks
-    from llmv_recipes.dsrl.reevaluation import evaluate, settings_to_evaluate
-    from llmv_recipes.dsrl.rewards import build_rewards
-    from llmv_recipes.dsrl.settings import STAND_IN, Settings
-    from llmv_recipes.dsrl.simulator import open_simulator
-    from llmv_recipes.dsrl.stalls import GaveUp
-    from llmv_recipes.dsrl.summary import summarise
-    from llmv_recipes.dsrl.trainer import Stopped, Trainer
+    from llmv_recipes.dsrl.evaluation import evaluate_run, settings_to_evaluate
+    from llmv_recipes.dsrl.settings import Settings
+    from llmv_recipes.dsrl.task import build_policy, build_rewards, build_task
+    from llmv_recipes.dsrl.trainer import GaveUp, Stopped, Trainer
     from llmv_recipes.runs.checks import require
     from llmv_recipes.runs.console import EXIT_STATUS, StopRequest, fail, one_line_errors, say
     from llmv_recipes.runs.folder import RunFolder
     from llmv_recipes.runs.machine import avoid_cudnn_attention
     from llmv_recipes.runs.settings import Values, open_run, read_flags
     from llmv_recipes.runs.tracking import TokenBudget, open_log
-
-
-def build_task(settings: Settings) -> LiberoEnv:
-    libero = open_simulator(settings)
-    if settings.eval_episodes > len(libero.initial_states):
-        raise ValueError(f"--eval-episodes must be at most {len(libero.initial_states)}, the task's initial states")
-    libero.reset(seed=0)
-    libero.render()  # a GL driver that does not work shows itself now
-    return libero
-
-
-def build_policy(settings: Settings, libero: LiberoEnv) -> FlowPolicy:
-    if settings.policy != STAND_IN:
-        return PiZeroPolicy(settings.policy, settings.device)
-    say("The base policy is a small stand-in for pi-zero, cloned from scripted demonstrations on first use.")
-    faults = settings.stand_in_shortfall, settings.stand_in_spread, settings.stand_in_too_high
-    return load_stand_in(libero, Cloning(settings.stand_in_demonstrations, settings.stand_in_updates, *faults))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -67,7 +44,7 @@ def evaluate_again(run: Path, flags: Values) -> int:
         require(checks(settings, run))
         avoid_cudnn_attention()
         with contextlib.closing(build_task(settings)) as libero:
-            evaluate(run, settings, libero, build_policy(settings, libero))
+            evaluate_run(run, settings, libero, build_policy(settings, libero))
     return 0
 
 
@@ -95,12 +72,13 @@ def train(settings: Settings, run: RunFolder) -> int:
             say(f"Saved at step {trainer.position.step}. {advice}")
             return 0 if budget.is_spent else EXIT_STATUS
         except GaveUp as error:
+            run.finish(trainer.summary() | {"gave_up": True})  # A report must count this seed, as one that failed.
             fail(f"{error}. Saved at step {trainer.position.step}; raise --give-up-after to go on")
         except VerifierError as error:
             fail(f"scoring failed: {error}. Saved at step {trainer.position.step}; rerun, or add --on-error skip")
 
-    run.finish(summarise(run, settings))
-    say(f"Finished. The metrics, videos and checkpoint are in {run.path}")
+    run.finish(trainer.summary())
+    say(f"Finished. The metrics{', videos' if settings.video_stride else ''} and checkpoint are in {run.path}")
     return 0
 
 

@@ -51,13 +51,10 @@ class Recording:
         return self.terminated and bool(self.verdicts[-1])
 
     def paid_in_full(self) -> NDArray[np.bool_]:
-        """The steps that absorbing shaping pays 1, whatever the judge says: the successes, and the way to them."""
-        full = np.array([bool(verdict) for verdict in self.verdicts])
+        """The steps that absorbing shaping pays 1, whatever the judge says: successes, and the way to a final one."""
         if self.ended_in_success:
-            full[:] = True
-        elif full.any() and not self.terminated:
-            full[: full.argmax()] = True
-        return full
+            return np.ones(len(self), dtype=bool)
+        return np.array([bool(verdict) for verdict in self.verdicts])
 
 
 @dataclass(frozen=True)
@@ -85,6 +82,12 @@ class EpisodeResult:
     @property
     def rewards(self) -> Array:
         return self.weight * self.unweighted
+
+    def paid(self, step_weight: float, success_weight: float) -> Array:
+        """The rewards, when only these shares of the two parts of the bonus are paid."""
+        rewards = step_weight * self.step_bonus
+        rewards[-1] += success_weight * self.success_bonus
+        return self.weight * rewards
 
 
 @dataclass(frozen=True)
@@ -137,6 +140,12 @@ class EpisodeRewards:
         if successful_only is None:
             successful_only = shaping == "additive"
         return cls(verifier, shaping=shaping, successful_only=successful_only, **settings)
+
+    @property
+    def largest_return(self) -> float:
+        """About the most that the bonus can add to a discounted return."""
+        steps = 1.0 if self.shaping == "potential" else 1 / (1 - min(self.gamma, 0.9999))
+        return abs(self.weight) * steps
 
     def steps_to_score(self, recording: Recording, sampled: Sequence[int]) -> list[int]:
         """Those of the `sampled` steps on whose scores the bonus depends."""

@@ -1,38 +1,59 @@
-"""Replay buffers whose rewards are rewritten once an episode has been scored."""
+"""Replay buffers that keep the verifier's bonus apart from the environment's reward.
+
+Saved buffers name this module and its classes, so they must keep their names.
+"""
 
 import warnings
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.vec_env import VecNormalize
 
 from ..errors import VerifierWarning
-from .gym_wrapper import FRAME_INDEX
+from ..rewards.episodes import EpisodeResult, Recording
+from .gym_wrapper import FRAME_INDEX, Info
 
-# Format 1 held every row, filled or not.
-FORMAT_VERSION = 2
-_TABLES = ("observations", "next_observations", "actions", "rewards", "env_rewards", "dones", "timeouts")
-SUCCESS_KEYS = ("is_success", "success")
+# Format 1 held every row, filled or not. Formats 1 and 2 held the bonus only as a part of `rewards`.
+FORMAT_VERSION = 3
+_TABLES = (
+    *("observations", "next_observations", "actions", "dones", "timeouts"),
+    *("rewards", "env_rewards", "step_bonus", "success_bonus"),
+)
 NO_HER = "HER works out each reward again from the goal, which would drop the verifier's bonus: use one or the other"
-OnAdd = Callable[[list["Episode"], list[dict[str, Any]]], None]
+# Under VecNormalize, the largest return that the bonus can bring is scaled to at most this.
+NORMALIZED_BONUS = 4.0
 
 
 @dataclass(eq=False)
 class Episode:
-    """A finished episode. `end` counts the buffer's `add` calls, so it still names the rows after wrap-around."""
+    """A finished episode in a buffer. `end` counts the buffer's `add` calls, so it survives wrap-around."""
 
     env_index: int
     end: int
-    frame_indices: list[int]
-    success: bool | None
-    terminated: bool
-    # One entry a transition; None where the verifier will not look.
-    frames: list[Any] = field(default_factory=list)
-    # None is the callback's one task for all episodes.
-    task: str | None = None
+    recording: Recording
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "recording" not in state:  # Formats 1 and 2 had one verdict an episode, and None for a skipped frame.
+            frames = {step: frame for step, frame in enumerate(state["frames"]) if frame is not None}
+            verdicts = [state["success"]] * len(state["frames"])
+            task = state.get("task") or ""
+            state["recording"] = Recording(task, verdicts, state["terminated"], frames=frames, to_score=list(frames))
+        self.env_index, self.end, self.recording = state["env_index"], state["end"], state["recording"]
+
+
+@dataclass(frozen=True)
+class AddedStep:
+    """A step that the user added to a buffer, as part of a demonstration."""
+
+    number: int
+    dones: list[bool]
+    infos: list[Info]
 
 
 class CompactReplayBuffer(ReplayBuffer):
@@ -55,119 +76,204 @@ class CompactDictReplayBuffer(CompactReplayBuffer, DictReplayBuffer):
 
 
 class VerifierReplayBuffer(CompactReplayBuffer):
-    """Samples `rewards`, the environment's reward plus the verifier's bonus, and keeps `env_rewards` apart.
+    """Samples `rewards`: the `env_rewards` plus the share of the bonus that is being paid at present.
 
-    A transition has the environment's reward alone until its episode has been scored. `VerifierCallback` does the
-    scoring; neither it nor the verifier is saved with the buffer, while episodes that wait for a score are.
-    Transitions that you `add` yourself, such as demonstrations, keep the rewards that you give them.
+    A transition has the environment's reward alone until its episode has been scored. The episodes that wait for that
+    are `pending`, and are saved with the buffer; the verifier is not. Episodes that you `add` yourself are paid as
+    demonstrations when learning next starts.
     """
 
-    _lacks_verifier = False
-
-    def __init__(self, buffer_size: int, observation_space: spaces.Space, *args: Any, **kwargs: Any) -> None:
-        if (dictionary := isinstance(observation_space, spaces.Dict)) != isinstance(self, DictReplayBuffer):
-            raise ValueError(
-                f"these observations are {'' if dictionary else 'not '}dictionaries, so they need "
-                f"replay_buffer_class=Verifier{'Dict' if dictionary else ''}ReplayBuffer"
-            )
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        *args: Any,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+        **kwargs: Any,
+    ) -> None:
+        if isinstance(observation_space, spaces.Dict) and not isinstance(self, DictReplayBuffer):
+            raise ValueError("dictionary observations need replay_buffer_class=VerifierDictReplayBuffer")
+        if isinstance(self, DictReplayBuffer) and not isinstance(observation_space, spaces.Dict):
+            raise ValueError("observations that are not dictionaries need replay_buffer_class=VerifierReplayBuffer")
         if unknown := sorted({"n_sampled_goal", "goal_selection_strategy", "copy_info_dict"} & set(kwargs)):
             raise ValueError(f"{unknown[0]} is a setting of HER. {NO_HER}")
         super().__init__(buffer_size, observation_space, *args, **kwargs)
-        self.env_rewards = np.zeros_like(self.rewards)
-        self._unscored: list[Episode] = []
-        self._on_add: OnAdd | None = None
-        self._running: list[list[int]] = [[] for _ in range(self.n_envs)]
-        self._succeeded: list[bool | None] = [None] * self.n_envs
-        self._added = self._emptied_at = 0
+        self._start_without_bonus()
+        self.use_n_steps(n_steps, gamma)
+
+    def _start_without_bonus(self) -> None:
+        self.env_rewards = self.rewards.copy()
+        self.step_bonus = np.zeros_like(self.rewards)
+        self.success_bonus = np.zeros_like(self.rewards)
+        self.pending: list[Episode] = []
+        self._demonstrations: deque[AddedStep] = deque(maxlen=self.buffer_size)
+        # The callback sets this before each step that the agent takes, which tells those steps from demonstrations.
+        self.expects_step = False
+        self.steps_added = self.pos + self.buffer_size * self.full
+        self.n_steps, self.gamma = 1, 0.99
+        self._emptied_at = 0
+        self._weights = (1.0, 1.0)
+        self._largest_bonus = 0.0
+        self._lacks_verifier = False
+
+    @staticmethod
+    def replacing(buffer: ReplayBuffer | None) -> "VerifierReplayBuffer":
+        """The buffer to use in place of one of Stable-Baselines3's own. It takes over that buffer's transitions."""
+        if isinstance(buffer, VerifierReplayBuffer):
+            return buffer
+        if isinstance(buffer, HerReplayBuffer):
+            raise ValueError(NO_HER)
+        stock = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer, CompactReplayBuffer, CompactDictReplayBuffer)
+        if buffer is None or type(buffer) not in stock:
+            raise ValueError(f"{type(buffer).__name__} cannot hold a bonus; make it a subclass of VerifierReplayBuffer")
+        if _may_hold_successes(buffer):
+            raise ValueError(
+                "the replay buffer has episodes that may have ended in success, but has not kept their `info`. Unpaid, "
+                "they would teach the agent not to finish. Add them after add_reward, or call replay_buffer.reset()"
+            )
+        kind = VerifierDictReplayBuffer if isinstance(buffer, DictReplayBuffer) else VerifierReplayBuffer
+        replacement = kind.__new__(kind)
+        vars(replacement).update(vars(buffer))
+        replacement._start_without_bonus()
+        return replacement
+
+    def use_n_steps(self, n_steps: int, gamma: float) -> None:
+        if n_steps > 1 and (isinstance(self, DictReplayBuffer) or self.optimize_memory_usage):
+            raise ValueError("Stable-Baselines3 has no n-step returns for dictionaries or with optimize_memory_usage")
+        self.n_steps, self.gamma = n_steps, gamma
 
     def add(
-        self,
-        obs: Any,
-        next_obs: Any,
-        action: np.ndarray,
-        reward: np.ndarray,
-        done: np.ndarray,
-        infos: list[dict[str, Any]],
+        self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: list[Info]
     ) -> None:
-        filmed = all(FRAME_INDEX in info for info in infos) and len(infos) > 0
-        if filmed and self._on_add is None:
-            raise ValueError(
-                f"{type(self).__name__} has no verifier: pass callback=VerifierCallback(...) to learn(), "
-                "or add demonstrations from an environment that is not wrapped in RecordFrames"
-            )
-        if self._on_add is not None and not filmed:
-            raise ValueError("a step came without its frame: wrap each environment in RecordFrames")
+        if not self.expects_step:
+            if any(FRAME_INDEX in info for info in infos):
+                raise ValueError(
+                    f"{type(self).__name__} has no verifier: pass callback=VerifierCallback(...) or add_reward(...) "
+                    "to learn(), or add demonstrations from an environment that is not wrapped in RecordFrames"
+                )
+            dones = np.broadcast_to(np.ravel(done), self.n_envs).astype(bool).tolist()
+            self._demonstrations.append(AddedStep(self.steps_added, dones, [dict(info) for info in infos]))
+        self._lacks_verifier = not self.expects_step
+        self.expects_step = False
         self.env_rewards[self.pos] = reward
+        self.step_bonus[self.pos] = 0
+        self.success_bonus[self.pos] = 0
         super().add(obs, next_obs, action, reward, done, infos)
-        self._added += 1
-        self._lacks_verifier = not filmed
-        if self._on_add is None:
-            # An episode's rows must be neighbours, so one that was under way begins again after these.
-            self._running = [[] for _ in range(self.n_envs)]
-            return
-        ended = [self._follow(index, info, done[index]) for index, info in enumerate(infos)]
-        self._on_add([episode for episode in ended if episode], infos)
+        self.steps_added += 1
+
+    def add_bonus(self, episode: Episode, result: EpisodeResult) -> None:
+        """Stores a pending episode's bonus, in those of its rows that newer transitions have not yet taken."""
+        self.pending.remove(episode)
+        numbers = np.arange(episode.end - len(episode.recording), episode.end)
+        kept = numbers >= max(self.steps_added - self.buffer_size, self._emptied_at)
+        cells = ((numbers[kept] - self._emptied_at) % self.buffer_size, episode.env_index)
+        self.step_bonus[cells] = result.weight * result.step_bonus[kept]
+        self.success_bonus[cells] = result.weight * result.success_bonus * (numbers[kept] == episode.end - 1)
+        self._update_rewards(cells)
+
+    def demonstrated_episodes(self) -> list[tuple[int, int, list[Info]]]:
+        """The environment, the end and the infos of each whole episode that the user has added."""
+        episodes = []
+        for env_index in range(self.n_envs):
+            infos: list[Info] = []
+            for step in self._demonstrations:
+                infos.append(step.infos[env_index] if env_index < len(step.infos) else {})
+                if step.dones[env_index]:
+                    episodes.append((env_index, step.number + 1, infos))
+                    infos = []
+        return episodes
+
+    def forget_demonstrations(self) -> None:
+        self._demonstrations.clear()
+        self._lacks_verifier = False
+
+    def set_weights(self, step_weight: float, success_weight: float, largest_bonus: float) -> None:
+        """Sets the shares of the bonus that are paid, for old episodes too. See `normalized_bonus` for the last."""
+        self._largest_bonus = largest_bonus
+        if (step_weight, success_weight) != self._weights:
+            self._weights = (step_weight, success_weight)
+            self._update_rewards(slice(self.size()))
 
     def sample(self, *args: Any, **kwargs: Any) -> Any:
         if self._lacks_verifier:
             self._lacks_verifier = False
             warnings.warn(
-                "this buffer's latest transitions have no verifier's bonus; unless they are demonstrations, wrap "
-                "the environment in RecordFrames and pass callback=VerifierCallback(...) to learn()",
+                "this buffer's latest transitions have no verifier's bonus; unless they are demonstrations, pass "
+                "callback=VerifierCallback(...) or add_reward(...) to learn()",
                 VerifierWarning,
                 stacklevel=2,
             )
         return super().sample(*args, **kwargs)
 
-    def _follow(self, env_index: int, info: dict[str, Any], done: bool) -> Episode | None:
-        running = self._running[env_index]
-        if running and info[FRAME_INDEX] <= running[-1]:
-            running.clear()  # the environment was reset mid-episode, as a new learn() does
-        success = self._succeeded[env_index] = _any([self._succeeded[env_index] if running else None, verdict_in(info)])
-        running.append(info[FRAME_INDEX])
-        if not done:
-            return None
-        self._running[env_index] = []
-        return Episode(env_index, self._added, running, success, not info.get("TimeLimit.truncated", False))
-
     def reset(self) -> None:
         super().reset()
-        self._emptied_at = self._added
+        self._emptied_at = self.steps_added
 
-    def _relabel(self, episode: Episode, bonus: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Gives the environment's rewards and the bonus in the rows that newer transitions have not yet taken."""
-        serials = np.arange(episode.end - len(bonus), episode.end)
-        kept = serials >= max(self._added - self.buffer_size, self._emptied_at)
-        rows = (serials[kept] - self._emptied_at) % self.buffer_size
-        self.rewards[rows, episode.env_index] = self.env_rewards[rows, episode.env_index] + bonus[kept]
-        return self.env_rewards[rows, episode.env_index], bonus[kept]
+    def _update_rewards(self, cells: Any) -> None:
+        step_weight, success_weight = self._weights
+        bonus = step_weight * self.step_bonus[cells] + success_weight * self.success_bonus[cells]
+        self.rewards[cells] = self.env_rewards[cells] + bonus
+
+    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
+        if self.n_steps > 1:
+            return NStepReplayBuffer._get_samples(self, batch_inds, env)  # type: ignore[arg-type]
+        return super()._get_samples(batch_inds, env)
+
+    def _normalize_reward(self, reward: np.ndarray, env: VecNormalize | None = None) -> np.ndarray:  # type: ignore[override]
+        return normalized_bonus(reward, env, self._largest_bonus)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_succeeded": [None] * state["n_envs"]} | state)  # Format 1 had none.
+        is_old = state["format_version"] < 3
+        super().__setstate__(state)
+        if is_old:
+            self._migrate()
+        self.expects_step = False
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_on_add": None}
+    def _migrate(self) -> None:
+        """Brings a buffer of format 1 or 2 up to date. What it samples stays the same."""
+        old = vars(self).copy()
+        for name in ("_unscored", "_on_add", "_running", "_succeeded", "_added"):
+            vars(self).pop(name, None)
+        self._start_without_bonus()
+        self.env_rewards = old["env_rewards"]
+        self.step_bonus = self.rewards - self.env_rewards
+        self.pending = old["_unscored"]
+        self.steps_added = old["_added"]
+        self._emptied_at = old["_emptied_at"]
 
 
 class VerifierDictReplayBuffer(VerifierReplayBuffer, DictReplayBuffer):
     """`VerifierReplayBuffer` for dictionary observations."""
 
 
-def verdict_in(info: dict[str, Any]) -> bool | None:
-    """What one step says of success. Anything but a single number, such as a table of subgoals, says nothing."""
-    values = [np.asarray(info[key]) for key in SUCCESS_KEYS if key in info]
-    return _any([bool(value) for value in values if value.size == 1 and value.dtype.kind in "biuf"])
+def normalized_bonus(rewards: np.ndarray, normalizer: VecNormalize | None, largest_bonus: float) -> np.ndarray:
+    """Scales rewards that hold a bonus, which `VecNormalize` never saw, as it would if it had.
+
+    `largest_bonus` is the most that the bonus can add to a return. It widens both the scale and the clipping, so the
+    bonus for a success is never cut off. When it is 0, this is `VecNormalize`'s own result.
+    """
+    if normalizer is None or not normalizer.norm_reward:
+        return rewards
+    scale = np.sqrt(normalizer.ret_rms.var + normalizer.epsilon + (largest_bonus / NORMALIZED_BONUS) ** 2)
+    limit = normalizer.clip_reward + largest_bonus / scale
+    return np.clip(rewards / scale, -limit, limit).astype(np.float32)
 
 
-def _any(verdicts: list[bool | None]) -> bool | None:
-    return any(verdicts) if any(each is not None for each in verdicts) else None
+def _may_hold_successes(buffer: ReplayBuffer) -> bool:
+    """Whether some episode ended with a reward above that of any ordinary step."""
+    rows = slice(buffer.size())
+    ended = (buffer.dones[rows] > 0) & (buffer.timeouts[rows] == 0)
+    rewards = buffer.rewards[rows]
+    return bool(rewards[ended].max(initial=-np.inf) > rewards[~ended].max(initial=-np.inf))
 
 
 def _with_tables(state: dict[str, Any], change: Callable[[np.ndarray], np.ndarray]) -> dict[str, Any]:
-    def changed(table: Any) -> Any:
-        return {key: change(part) for key, part in table.items()} if isinstance(table, dict) else change(table)
-
-    return {name: changed(value) if name in _TABLES else value for name, value in state.items()}
+    changed = dict(state)
+    for name in state.keys() & _TABLES:
+        table = state[name]
+        changed[name] = {key: change(part) for key, part in table.items()} if isinstance(table, dict) else change(table)
+    return changed
 
 
 def _padded(table: np.ndarray, rows: int) -> np.ndarray:

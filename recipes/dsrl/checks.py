@@ -83,7 +83,7 @@ class _PlannedRun:
         from llmv_envs.libero.environment import find_task
 
         find_task(self.settings.suite, self.settings.task)  # This loads the other GL libraries too.
-        name = gl.renderer_name(self.settings.card)
+        name = gl.renderer_name(self.settings.gpu_index)
         if self.wants_gpu and gl.is_software(name):
             raise Caution(
                 f"frames will be drawn in software, by {name}, which is slow; install NVIDIA's EGL library "
@@ -109,7 +109,7 @@ class _PlannedRun:
                 return "the checkpoint has its own"
             if name := step.get("config", {}).get("tokenizer_name"):
                 return Model(name).check_tokenizer()
-        raise ValueError(f"{self.policy.name} names none in a policy_preprocessor.json; give a pi-zero checkpoint")
+        raise ValueError(f"{self.policy.name} names none in a policy_preprocessor.json; give a lerobot checkpoint")
 
     def check_textures(self) -> str:
         if not self.settings.linear_textures:

@@ -1,4 +1,4 @@
-"""The DSRL recipe's settings. The defaults are those of the paper and of DSRL's reference implementation."""
+"""The DSRL recipe's settings. The agent's defaults are those of DSRL's reference implementation."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -31,7 +31,7 @@ class Settings(RecipeSettings):
     INCIDENTAL = ("eval_every",)
 
     max_steps: int = option(1_500_000, "simulator steps to train for, rounded up to a whole episode", minimum=0)
-    device: str = option("cuda", "where the agent and pi-zero run")
+    device: str = option("cuda", "where the agent and the base policy run")
     task: int = option(58, "a task of the suite, from 0")
     weight: float = option(1.0, "the paper's lambda; 0 is the sparse baseline and loads no verifier", minimum=0)
     save_rollouts: bool = option(False, "keep every evaluation episode in rollouts.jsonl, for llmv audit")
@@ -43,7 +43,9 @@ class Settings(RecipeSettings):
     linear_textures: bool = option(False, "draw textures as in pi-zero's training data, before MuJoCo 3.3.3")
 
     policy: str = option(
-        "lerobot/pi0_libero_finetuned", f"a lerobot pi-zero checkpoint, or '{STAND_IN}'", section="the base policy"
+        "lerobot/pi0_libero_finetuned",
+        f"a lerobot checkpoint of pi-zero, pi0.5 or SmolVLA, or '{STAND_IN}'",
+        section="the base policy",
     )
     chunk: int = option(20, "actions executed for each query of the policy", minimum=1)
     steering: Literal["repeated", "independent"] = option(
@@ -57,8 +59,9 @@ class Settings(RecipeSettings):
 
     frames: int = option(10, "frames scored in each episode", minimum=2, section="the reward")
     shaping: Literal["additive", "potential", "absorbing"] = option(
-        "additive", "how progress is paid; see docs/robots.md"
+        "absorbing", "how progress is paid; the paper's form is additive"
     )
+    guard: bool = option(True, "weight an absorbing bonus by trust in the verifier, and fade it when its work is done")
     successful_only: bool | None = option(None, "shape only successes; the default for additive shaping")
     on_error: Literal["raise", "skip"] = option("raise", "when scoring fails: save and stop, or count it and go on")
     max_pending: int = option(0, "episodes that may wait for a background scorer; 0 is reproducible", minimum=0)
@@ -67,7 +70,10 @@ class Settings(RecipeSettings):
     verifier: VerifierConfig = nested(VerifierConfig("Qwen/Qwen3-VL-8B-Instruct", retries=40), omit=["view"])
 
     simulated_noise: float = option(
-        0.085, "the deviation of their scores; 0.085 gives a VOC of 0.966", minimum=0, section="simulated verifiers"
+        0.085,
+        "the standard deviation of their errors; 0.085 gives a VOC of 0.966",
+        minimum=0,
+        section="simulated verifiers",
     )
     simulated_correlation: float = option(0.0, "of their errors, from one scored frame to the next", minimum=0)
     simulated_time_bias: float = option(0.0, "the share of the simulated score that is elapsed time", minimum=0)
@@ -89,7 +95,7 @@ class Settings(RecipeSettings):
     eval_every: int = option(25_000, "simulator steps between evaluations", minimum=1, section="evaluating and saving")
     eval_episodes: int = option(50, "how many of LIBERO's fixed initial states each evaluation uses", minimum=1)
     eval_batch_size: int = option(1, "episodes evaluated side by side, each in a simulator of its own", minimum=1)
-    give_up_after: int | None = option(None, "stop if this many episodes have given nothing to learn from", minimum=1)
+    give_up_after: int | None = option(None, "stop if none of this many first episodes succeeds", minimum=1)
     save_every: int = option(10_000, "simulator steps between checkpoints", minimum=1)
     video_stride: int = option(2, "simulator steps between the frames of a video; 0 for no videos", minimum=0)
 
@@ -109,8 +115,8 @@ class Settings(RecipeSettings):
         return self.discount**self.chunk
 
     @property
-    def card(self) -> int:
-        """CUDA's number for the card of `device`, which also draws."""
+    def gpu_index(self) -> int:
+        """CUDA's number for the GPU of `device`, which also draws."""
         index = self.device.partition(":")[2]
         return int(index) if index.isdigit() else 0
 
@@ -120,4 +126,4 @@ class Settings(RecipeSettings):
 
     @property
     def policy_name(self) -> str:
-        return "stand-in policy" if self.policy == STAND_IN else "pi-zero"
+        return "stand-in policy" if self.policy == STAND_IN else "base policy"

@@ -12,24 +12,28 @@ from stable_baselines3.common.utils import set_random_seed
 from tqdm import tqdm
 
 from llmv_envs.libero import FlowPolicy, LiberoEnv
-from llmv_rl import RewardModel
-from llmv_rl.trainers.sb3 import RecordFrames, VerifierCallback, VerifierDictReplayBuffer
-from llmv_rl.trainers.sb3_buffer import CompactDictReplayBuffer
+from llmv_rl.rewards.episodes import EpisodeRewards
+from llmv_rl.trainers.sb3 import RecordFrames, VerifierCallback
 
 from ..runs.folder import RunFolder
 from ..runs.tracking import Log
-from .checkpoint import Position, load_checkpoint, save_checkpoint
+from .agent import Position, new_agent, resume_agent, save_checkpoint
 from .evaluation import Evaluator
-from .networks import DsrlPolicy, Encoder
-from .rewards import verifiers_view
-from .sac import DsrlSAC
 from .settings import Settings
-from .simulator import steered
-from .stalls import SuccessWatch
+from .task import noise_space, verifiers_view
+
+EPISODES_A_WARNING = 50
+NO_SUCCESS_ADVICE = "choose a --suite and --task that the policy can do, or try --steering independent"
+
+Row = dict[str, Any]
 
 
 class Stopped(Exception):
     """The user asked for a stop, and training was at a point where it could."""
+
+
+class GaveUp(Exception):
+    """`--give-up-after` episodes have passed without a success."""
 
 
 class NumberedEpisodes(gym.Wrapper):
@@ -37,7 +41,9 @@ class NumberedEpisodes(gym.Wrapper):
 
     def __init__(self, env: gym.Env, seed: int) -> None:
         super().__init__(env)
-        self.position, self.episode_steps, self._seed = Position(), 0, seed
+        self.position = Position()
+        self.episode_steps = 0
+        self._seed = seed
         self._first_step = 0
 
     def seeds(self) -> list[int]:
@@ -65,27 +71,33 @@ class Trainer:
         run: RunFolder,
         libero: LiberoEnv,
         policy: FlowPolicy,
-        rewards: RewardModel | None,
+        rewards: EpisodeRewards | None,
         should_stop: Callable[[], bool] = lambda: False,
     ) -> None:
-        self.settings, self.run, self._should_stop = settings, run, should_stop
-        self._evaluator = Evaluator(settings, libero, policy, rewards, run.path / "videos", self._stop_if_asked)
-        env: gym.Env = steered(settings, libero, policy)
-        self._scorer = None
-        self._shapes_failures = rewards is not None and not rewards.episodes.successful_only
+        self.settings = settings
+        self.run = run
+        self._should_stop = should_stop
+        env: gym.Env = noise_space(settings, libero, policy)
+        self._callback = None
         if rewards is not None:
             env = RecordFrames(env, capture=verifiers_view(settings, libero))
-            self._scorer = VerifierCallback(
-                rewards, libero.instruction, max_pending=settings.max_pending, wait_at_end=False
+            self._callback = VerifierCallback(
+                rewards, libero.instruction, guard=settings.guard, max_pending=settings.max_pending, wait_at_end=False
             )
         self._env = NumberedEpisodes(env, settings.seed)
-        resumed = load_checkpoint(run.path, self._env, settings.device)
-        self.agent, self.position = resumed or (self._new_agent(), Position())
+        resumed = resume_agent(run.path, self._env, settings.device)
+        self.agent, self.position = resumed or (new_agent(settings, self._env), Position())
         self._env.position = self.position
         self.agent.set_logger(Logger(None, []))
+        if self._callback is not None:
+            self._callback.prepare(self.agent)
+        self._evaluator = Evaluator(settings, libero, policy, run.path, self._callback, self._stop_if_asked)
+        self._has_succeeded = self.position.step > 0 and any(
+            row.get("train/success") for row in run.metrics() if row["step"] <= self.position.step
+        )
 
     def train(self, log: Log) -> None:
-        """Ends with a checkpoint, also when it raises `Stopped` or scoring fails."""
+        """Ends with a checkpoint, also when it raises `Stopped` or `GaveUp`, or scoring fails."""
         try:
             self._train(log)
         except Exception:
@@ -98,40 +110,66 @@ class Trainer:
     def close(self) -> None:
         self._evaluator.close()
 
+    def summary(self) -> Row:
+        """The run's `summary.json`, from its metrics."""
+        rows = self.run.metrics()
+        evaluations = [row for row in rows if "eval/success" in row]
+
+        def total(name: str) -> float:
+            return sum(row.get(name, 0) for row in rows)
+
+        # A damaged line may have taken the first evaluation with it.
+        untrained = next((row for row in evaluations if "eval/base_success" in row), {})
+        return {
+            "policy": self.settings.policy,
+            "steps": evaluations[-1]["step"],
+            "episodes": max(row.get("episode", 0) for row in rows),
+            "base_success": untrained.get("eval/base_success"),
+            "untrained_success": untrained.get("eval/success"),
+            "final_success": evaluations[-1]["eval/success"],
+            "scored_episodes": int(total("verifier/episodes")),
+            "skipped_episodes": int(total("verifier/failures")),
+            "train_seconds": total("train/seconds"),
+            "verifier_seconds": total("verifier/seconds"),
+        }
+
     def _train(self, log: Log) -> None:
         settings, position = self.settings, self.position
         evaluated = max((row["step"] for row in self.run.metrics() if "eval/success" in row), default=-1)
         saved = position.step
-        watch = SuccessWatch(settings.give_up_after, self._shapes_failures, self.run.metrics())
-
-        def record(row: dict[str, Any]) -> None:
-            log(position.step, row)
-            if warning := watch.warning(row):
-                tqdm.write(f"warning: {warning}")
-
         with tqdm(total=settings.max_steps, initial=position.step, desc="Training", unit="step", disable=None) as bar:
             while True:
-                finished = position.step >= settings.max_steps
-                due = position.step // settings.eval_every > evaluated // settings.eval_every
-                if due or (finished and evaluated < position.step):
-                    record(self._evaluate())
+                is_finished = position.step >= settings.max_steps
+                is_hopeless = not self._has_succeeded and position.episodes >= (settings.give_up_after or np.inf)
+                is_due = position.step // settings.eval_every > evaluated // settings.eval_every
+                if is_due or ((is_finished or is_hopeless) and evaluated < position.step):
+                    log(position.step, self._evaluate())
                     evaluated = position.step
-                if finished:
+                if is_finished:
                     return
+                if is_hopeless:
+                    raise GaveUp(self._no_success_yet())
                 self._stop_if_asked()
-                watch.stop_if_hopeless()
-                record(self._episode())
+
+                row = self._episode()
+                log(position.step, row)
+                self._has_succeeded |= bool(row["train/success"])
+                if not self._has_succeeded and position.episodes % EPISODES_A_WARNING == 0:
+                    tqdm.write(f"warning: {self._no_success_yet()}")
                 bar.update(min(position.step, settings.max_steps) - bar.n)
                 bar.set_postfix(recent_success=np.mean(list(self.agent.ep_success_buffer or [])[-20:]))
                 if position.step - saved >= settings.save_every:
                     self._save(log)
                     saved = position.step
 
-    def _episode(self) -> dict[str, Any]:
+    def _no_success_yet(self) -> str:
+        return f"none of the first {self.position.episodes} training episodes succeeded; {NO_SUCCESS_ADVICE}"
+
+    def _episode(self) -> Row:
         started = time.perf_counter()
         set_random_seed(self._env.seeds()[1])
         # Asked for one step, SB3 plays a whole episode and then trains.
-        self.agent.learn(1, self._scorer, log_interval=None, reset_num_timesteps=False)  # type: ignore[arg-type]
+        self.agent.learn(1, self._callback, log_interval=None, reset_num_timesteps=False)  # type: ignore[arg-type]
         assert self.agent.ep_info_buffer and self.agent.ep_success_buffer
         return {
             "episode": self.position.episodes,
@@ -142,16 +180,20 @@ class Trainer:
             **self._take_logged(),
         }
 
-    def _evaluate(self) -> dict[str, Any]:
-        started, step = time.perf_counter(), self.position.step
-        if self._scorer is not None:
-            self._scorer.wait()  # the videos use the verifier too
-        row = {} if step else self._evaluator.base_policy()
-        if row:
+    def _evaluate(self) -> Row:
+        started = time.perf_counter()
+        step = self.position.step
+        if self._callback is not None:
+            self._callback.wait()  # The videos use the verifier too.
+        row = {}
+        if step == 0:
+            row = self._evaluator.base_policy()
             tqdm.write(f"Success of the {self.settings.policy_name} on Gaussian noise: {row['eval/base_success']:.0%}")
         row |= self._evaluator.actor(self.agent, step)
         when = f"after {step} steps" if step else "with the untrained actor"
         tqdm.write(f"Success {when}: {row['eval/success']:.0%}")
+        if step == 0 and row["eval/base_success"] == row["eval/success"] == 0:
+            tqdm.write(f"warning: the base policy never succeeded in its evaluation; {NO_SUCCESS_ADVICE}")
         # Evaluation shares the simulator, so the episode that SB3 had begun must begin again.
         assert self.agent.env is not None
         self.agent.set_env(self.agent.env, force_reset=True)
@@ -162,7 +204,7 @@ class Trainer:
             log(self.position.step, unlogged)
         save_checkpoint(self.run.path, self.agent, self.position)
 
-    def _take_logged(self) -> dict[str, Any]:
+    def _take_logged(self) -> Row:
         logged = dict(self.agent.logger.name_to_value)
         self.agent.logger.dump()
         return logged
@@ -170,29 +212,3 @@ class Trainer:
     def _stop_if_asked(self) -> None:
         if self._should_stop():
             raise Stopped
-
-    def _new_agent(self) -> DsrlSAC:
-        settings = self.settings
-        return DsrlSAC(
-            DsrlPolicy,
-            self._env,
-            learning_rate=settings.critic_learning_rate,
-            actor_learning_rate=settings.actor_learning_rate,
-            updates_per_transition=settings.updates_per_transition,
-            learning_starts=settings.warm_up,
-            batch_size=settings.batch_size,
-            buffer_size=settings.buffer_size,
-            replay_buffer_class=CompactDictReplayBuffer if self._scorer is None else VerifierDictReplayBuffer,
-            gamma=settings.gamma,
-            tau=settings.tau,
-            ent_coef=f"auto_{settings.temperature}",
-            target_entropy=-gym.spaces.flatdim(self._env.action_space) / 2,
-            policy_kwargs={
-                "net_arch": [128] * 3,
-                "n_critics": settings.critics,
-                "features_extractor_class": Encoder,
-                "optimizer_kwargs": {"fused": True},
-            },
-            seed=settings.seed,
-            device=settings.device,
-        )

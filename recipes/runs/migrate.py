@@ -41,7 +41,7 @@ _FIRST_PRESETS: dict[tuple[str, str], Values] = {
     ("grpo_math", "cpu"): _FIRST_GRPO | {"mode": "outcome", "criteria": "short_answer", "scale": "yes_no"},
     ("grpo_math", "gpu"): _FIRST_GRPO | _FIRST_GENERATION,
     ("grpo_math", "paper"): _FIRST_GRPO | {"aggregation": "wins", "verifier": "gemini-2.5-flash", "verifier_url": None},
-    ("dsrl_libero", "smoke"): _FIRST_DSRL,
+    ("dsrl_libero", "smoke"): _FIRST_DSRL | {"successful_only": False, "video_stride": 0},
     ("dsrl_libero", "cpu"): _FIRST_DSRL,
     ("dsrl_libero", "gpu"): _FIRST_DSRL | {"eval_every": 25_000},
     ("dsrl_libero", "paper"): _FIRST_DSRL,

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import pickle
 import shutil
 import signal
 import subprocess
@@ -12,7 +13,7 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 import torch
-from stable_baselines3.common.save_util import load_from_pkl, load_from_zip_file
+from stable_baselines3.common.save_util import load_from_pkl, load_from_zip_file, save_to_zip_file
 
 from llmv_envs.libero import LiberoEnv, simulated_verifier, stand_in
 from llmv_recipes import dsrl_libero
@@ -38,6 +39,8 @@ def flags(tiny_verifier, meshes, tmp_path_factory):
             *("--preset", "smoke", "--seed", "3", "--max-steps", "60"),
             f"--verifier={tiny_verifier}",
             f"--assets={meshes}",
+            "--video-stride=0",
+            "--min-mass=0",  # Random weights put little of their probability on the scale.
         ]
 
 
@@ -112,6 +115,7 @@ def test_a_run_evaluates_the_base_policy_first_and_shapes_only_the_buffer(whole_
     episodes = [row for row in rows if "episode" in row]
     assert [(row["step"], row["train/return"]) for row in episodes] == [(20, -2), (40, -2), (60, -2)]
     assert all(row["train/critic_loss"] > 0 for row in episodes)
+    assert bonuses(whole_run).all() and all(row["verifier/trust"] == 1 for row in episodes)
     np.testing.assert_allclose(
         bonuses(whole_run).reshape(3, 2).mean(1), [row["verifier/mean"] for row in episodes], atol=1e-6
     )
@@ -119,7 +123,7 @@ def test_a_run_evaluates_the_base_policy_first_and_shapes_only_the_buffer(whole_
     assert (summary["policy"], summary["steps"], summary["scored_episodes"]) == ("stand-in", 60, 3)
 
 
-def test_each_evaluation_has_a_video_with_the_curve_beside_it(whole_run):
+def test_each_evaluation_has_a_video_with_the_reward_beside_it(whole_run):
     videos = whole_run / "videos"
     assert {path.stem for path in videos.iterdir()} == {"base", "step-0", "step-40", "step-60"}
     frames = np.array(imageio.mimread(videos / "step-60.mp4"), int)
@@ -200,18 +204,6 @@ def test_the_stand_ins_faults_reach_its_script_and_its_cache(train, tmp_path, mo
     assert faults == [(0.3, 0), (0.3, pytest.approx(0.5, abs=0.06))]
 
 
-def test_a_run_from_before_a_setting_existed_had_its_default(train, tmp_path, capsys):
-    assert train(tmp_path / "new", "--weight=0", "--max-steps=20") == 0
-    old = shutil.copytree(tmp_path / "new", tmp_path / "old")
-    config = json.loads((old / "config.json").read_text())
-    for name in ("simulated_noise", "stand_in_too_high", "temperature"):
-        del config["settings"][name], config["defaults"][name]
-    (old / "config.json").write_text(json.dumps(config))
-    assert list(compare_runs([old, tmp_path / "new"])["arms"]) == ["all"]
-    assert "--stand-in-too-high 0.0" in refusal(capsys, lambda: train(old, "--weight=0", "--stand-in-too-high=0.1"))
-    assert train(old, "--weight=0", "--max-steps=40") == 0
-
-
 def test_a_simulated_verifier_is_filmed_and_resumes_exactly(train, tmp_path):
     assert train(tmp_path / "whole", "--verifier=simulated", "--video-stride=10") == 0
     assert (tmp_path / "whole" / "videos" / "step-60.mp4").exists()
@@ -237,11 +229,11 @@ def test_episodes_evaluated_side_by_side_give_what_they_give_in_turn(train, simu
         batches.append(len(scenes))
         return np.stack([policy.act(*each) for each in zip(scenes, noises, strict=True)])
 
-    def keep(evaluator, lane, name, *_):
-        ends.setdefault(lane.initial_state, []).extend([lane.observation["state"]] * (name == "step-0"))
+    def keep(evaluator, env, name):
+        ends.setdefault(env.initial_state, []).extend([env.observation["state"]] * (name == "step-0"))
 
     monkeypatch.setattr(stand_in.StandInPolicy, "act_batch", act_batch, raising=False)
-    monkeypatch.setattr(Evaluator, "_keep", keep)
+    monkeypatch.setattr(Evaluator, "_save_episode", keep)
     for size in (1, 2):
         batches.clear()
         few = "--weight=0", "--max-steps=0", "--observe=objects", "--eval-episodes=3"
@@ -251,15 +243,32 @@ def test_episodes_evaluated_side_by_side_give_what_they_give_in_turn(train, simu
         np.testing.assert_array_equal(in_turn, side_by_side)
 
 
-def test_a_policy_that_never_succeeds_is_warned_of_and_given_up_on(train, tmp_path, capsys):
-    hopeless = "--verifier=simulated", "--successful-only=true", "--observe=objects"
+@pytest.mark.parametrize("weight", [0, 1])
+def test_both_arms_give_up_alike_and_stay_in_reports(train, tmp_path, capsys, weight):
+    hopeless = "--verifier=simulated", f"--weight={weight}", "--observe=objects"
     with pytest.raises(SystemExit, match="2"):
         train(tmp_path, *hopeless, "--give-up-after=2")
     printed = capsys.readouterr()
     assert "warning: the base policy never succeeded" in printed.out
     assert "none of the first 2 training episodes" in printed.err and checkpoint(tmp_path).name == "checkpoint-40"
-    assert "the first 2 " in refusal(capsys, lambda: train(tmp_path, *hopeless, "--give-up-after=2"))
+    assert json.loads((tmp_path / "summary.json").read_text())["gave_up"]
+    assert list(compare_runs([tmp_path])["arms"]) == ["all"]
     assert train(tmp_path, *hopeless, "--give-up-after=3") == 0
+
+
+@pytest.mark.usefixtures("flags")
+@pytest.mark.parametrize("release", ["49526e0", "3c97f8e"])
+def test_a_released_run_is_evaluated_and_resumes_with_its_own_reward(simulator, tmp_path, monkeypatch, meshes, release):
+    """The archive holds a run after one episode, and under `whole` the metrics of the same run after three."""
+    shutil.unpack_archive(Path(__file__).with_name("stored") / f"dsrl-{release}.zip", tmp_path)
+    monkeypatch.setattr(dsrl_libero, "build_task", lambda settings: simulator)
+    monkeypatch.setattr(simulator, "close", lambda: None)
+    monkeypatch.setenv("LIBERO_ASSETS", str(meshes))
+    assert dsrl_libero.main([f"--evaluate={tmp_path / 'run'}", "--video-stride=0"]) == 0
+    began = "--preset smoke --seed 3 --verifier simulated --observe objects --critics 1 --warm-up 3 --eval-every 20"
+    assert dsrl_libero.main([*began.split(), "--max-steps=60", f"--output-dir={tmp_path / 'run'}"]) == 0
+    for row, released in zip(metrics(tmp_path / "run"), metrics(tmp_path / "whole"), strict=True):
+        assert {name: row[name] for name in released} == pytest.approx(released, rel=1e-3, abs=1e-5)
 
 
 def test_the_sparse_baselines_checkpoint_holds_only_what_is_filled(train, tmp_path):
@@ -337,6 +346,30 @@ def test_evaluate_plays_the_runs_own_agent_films_it_and_changes_nothing_of_the_r
     assert {path: path.read_bytes() for path in before} == before
 
 
+class Trap:
+    """Makes a folder when it is unpickled."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.folder),)
+
+
+def test_evaluate_reads_only_weights(whole_run, simulator, tmp_path, monkeypatch, capsys):
+    run, trap = shutil.copytree(whole_run, tmp_path / "run"), Trap(tmp_path / "unpickled")
+    monkeypatch.setattr(dsrl_libero, "build_task", lambda settings: simulator)
+    monkeypatch.setattr(simulator, "close", lambda: None)
+    agent, command = checkpoint(run) / "agent.zip", [f"--evaluate={run}", "--video-stride=0"]
+    weights = load_from_zip_file(agent)[1]["policy"]
+    (checkpoint(run) / "buffer.pkl").write_bytes(pickle.dumps(trap))
+    save_to_zip_file(agent, {"policy_class": trap}, {"policy": weights}, {"log_ent_coef": trap})
+    assert dsrl_libero.main(command) == 0
+    save_to_zip_file(agent, {}, {"policy": {"actor.mu.bias": trap}})
+    assert "other than weights" in refusal(capsys, lambda: dsrl_libero.main(command))
+    assert not trap.folder.exists()
+
+
 @pytest.mark.parametrize(
     ("more", "message"),
     [
@@ -352,16 +385,9 @@ def test_evaluate_refuses_what_the_agent_was_not_trained_for(whole_run, capsys, 
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("given", "shaping"),
-    [
-        ("--preset=gpu", "absorbing"),
-        ("--preset=paper", "additive"),
-        ("--preset=gpu --successful-only=true", "additive"),
-        ("--preset=cpu --successful-only=false", "additive"),
-        ("--preset=gpu --discount=1", "additive"),
-        ("--preset=gpu --successful-only=true --shaping=potential", "potential"),
-    ],
-)
-def test_the_additive_forms_flags_still_choose_it(given, shaping):
-    assert parse_settings(Settings, given.split()).shaping == shaping
+@pytest.mark.parametrize("preset", PRESETS)
+def test_only_the_papers_preset_goes_without_the_guard(preset):
+    settings = parse_settings(Settings, [f"--preset={preset}", "--successful-only=false"])
+    expected = ("additive", False, 300) if preset == "paper" else ("absorbing", True, None)
+    assert (settings.shaping, settings.guard, settings.give_up_after) == expected
+    assert settings.video_stride > 0

@@ -66,4 +66,44 @@ def brightness_verifier(before_read=lambda prompts: None):
 
 
 def brightness_rewards(before_read=lambda prompts: None, **settings):
-    return RewardModel(brightness_verifier(before_read), mode="process", **{"successful_only": False, **settings})
+    if not settings.get("successful_only"):
+        settings = {"shaping": "additive", "successful_only": False, **settings}
+    return RewardModel(brightness_verifier(before_read), mode="process", **settings)
+
+
+class Scripted(gym.Env):
+    """Plays the given episodes in turn, and then the last for ever, whatever the agent does. It counts its frames."""
+
+    render_mode = "rgb_array"
+    observation_space = action_space = gym.spaces.Box(-1, 1, (1,), np.float32)
+
+    def __init__(self, *episodes):
+        self.episodes, self.finished, self.drawn = episodes, 0, 0
+
+    def reset(self, *, seed=None, options=None):
+        self.episode, self.steps = self.episodes[min(self.finished, len(self.episodes) - 1)], 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        _, reward, info = self.episode["steps"][self.steps]
+        self.steps += 1
+        done, terminates = self.steps == len(self.episode["steps"]), self.episode["terminates"]
+        self.finished += done
+        return np.zeros(1, np.float32), reward, done and terminates, done and not terminates, dict(info)
+
+    def render(self):
+        self.drawn += 1
+        return np.full((8, 8, 3), round(255 * self.episode["steps"][max(self.steps - 1, 0)][0]), np.uint8)
+
+
+def script(scores, rewards=0.0, infos=None, terminates=False):
+    """An episode for `Scripted`: the judge's score, the reward and the info of each step."""
+    rewards = np.broadcast_to(rewards, len(scores)).tolist()
+    infos = [{"is_success": False}] * len(scores) if infos is None else infos
+    return {"steps": list(zip(scores, rewards, infos, strict=True)), "terminates": terminates}
+
+
+def success(scores, step_reward=0.0):
+    """An episode whose last step succeeds, ends it, and pays 1 more than the others."""
+    last = np.eye(len(scores))[-1]
+    return script(scores, step_reward + last, [{"is_success": bool(flag)} for flag in last], terminates=True)

@@ -6,7 +6,6 @@ policy: stand-in
 chunk: 10
 verifier: HuggingFaceTB/SmolVLM-256M-Instruct
 criteria: robot
-shaping: absorbing
 frames: 2
 
 # A smaller, quicker learner than DSRL's, which sees object positions in place of pixels.

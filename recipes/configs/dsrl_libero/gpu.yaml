@@ -2,9 +2,7 @@
 policy: lerobot/pi0_libero_finetuned
 verifier: Qwen/Qwen3-VL-8B-Instruct
 criteria: robot
-shaping: absorbing
 max_pending: 8
 linear_textures: true
-give_up_after: 300
 eval_every: 50000
 eval_batch_size: 10

@@ -6,6 +6,7 @@ style: paper
 scale: letters
 criteria: robot
 shaping: additive
+guard: false
 repeats: 3
 reasoning_tokens: 512  # Without an analysis the three repeats could not differ.
 max_pending: 8

@@ -8,7 +8,6 @@ stand_in_demonstrations: 1
 stand_in_updates: 20
 verifier: HuggingFaceTB/SmolVLM-256M-Instruct
 frames: 2
-successful_only: false
 warm_up: 1
 updates_per_transition: 2
 batch_size: 8
@@ -16,4 +15,4 @@ buffer_size: 100
 eval_every: 40
 eval_episodes: 1
 save_every: 1
-video_stride: 0
+video_stride: 10

@@ -16,27 +16,27 @@ from stable_baselines3.common.save_util import load_from_pkl
 
 from llmv_envs.libero import Scene, SetupError
 from llmv_envs.libero.environment import AGENT_CAMERA, WRIST_CAMERA
-from llmv_envs.libero.pi_zero import PiZeroPolicy, observation_batch
+from llmv_envs.libero.lerobot_policy import LerobotPolicy, observation_batch
 from llmv_recipes import dsrl_libero
-from support.tiny_pi_zero import STATS, save_pi_zero, shrink_pi_zero
+from support.tiny_policies import STATS, save_policy, shrink_gemma
 
 pytestmark = pytest.mark.slow
 
 NOISE = np.random.default_rng(0).standard_normal((50, 32), np.float32)
 
 
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
+@pytest.fixture(scope="module", params=["pi0", "pi05", "smolvla"])
+def original(request, tmp_path_factory):
     """The checkpoint's folder, and the policy that was saved there."""
     with pytest.MonkeyPatch.context() as patch:
-        shrink_pi_zero(patch)
-        folder = tmp_path_factory.mktemp("pi0")
-        yield folder, *save_pi_zero(folder)
+        shrink_gemma(patch)
+        folder = tmp_path_factory.mktemp(request.param)
+        yield folder, *save_policy(folder, request.param)
 
 
 @pytest.fixture(scope="module")
 def policy(original):
-    return PiZeroPolicy(str(original[0]), "cpu")
+    return LerobotPolicy(str(original[0]), "cpu")
 
 
 @pytest.fixture
@@ -69,6 +69,15 @@ def test_actions_are_the_saved_models_with_its_normalisation(original, policy, s
         model.predict_action_chunk(batch, noise=torch.from_numpy(NOISE)[None])[0] * action["std"] + action["mean"]
     )
     np.testing.assert_allclose(policy.act(scene, NOISE), expected, atol=1e-5)
+
+
+def test_the_policy_alone_runs_with_tf32_as_in_lerobots_evaluation(policy, scene):
+    allowed = []
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda *_: allowed.append(torch.backends.cuda.matmul.allow_tf32)
+    ):
+        policy.act(scene, NOISE)
+    assert set(allowed) == {True} and not torch.backends.cuda.matmul.allow_tf32
 
 
 def test_noise_alone_decides_the_actions(policy, scene):
@@ -112,25 +121,25 @@ def rename_a_camera(folder):
         (rename_a_camera, "does not read the camera"),
         (lambda folder: save_file({}, next(folder.glob("*_unnormalizer_*"))), "no normalisation statistics"),
         (lambda folder: shutil.rmtree(folder / "tokenizer"), "processors .* did not load"),
-        (lambda folder: (folder / "config.json").unlink(), "no pi-zero checkpoint"),
+        (lambda folder: (folder / "config.json").unlink(), "no lerobot checkpoint"),
     ],
 )
 def test_a_checkpoint_that_would_act_at_random_is_refused(original, tmp_path, damage, message):
     folder = shutil.copytree(original[0], tmp_path / "pi0")
     damage(folder)
     with pytest.raises(SetupError, match=message) as refused:
-        PiZeroPolicy(str(folder), "cpu")
+        LerobotPolicy(str(folder), "cpu")
     assert "\n" not in str(refused.value)
 
 
-def test_the_gpu_preset_trains_pi_zero_with_a_qwen_scorer(original, tiny_verifier, meshes, tmp_path):
+def test_the_gpu_preset_trains_the_policy_with_a_qwen_scorer(original, tiny_verifier, meshes, tmp_path):
     models = [f"--policy={original[0]}", f"--verifier={tiny_verifier}", f"--assets={meshes}", "--device=cpu"]
-    short = ["--max-steps=120", "--episode-steps=40", "--warm-up=2", "--eval-episodes=2", "--video-stride=20"]
-    small = ["--batch-size=8", "--buffer-size=50", "--successful-only=False"]
+    short = ["--max-steps=40", "--episode-steps=20", "--warm-up=1", "--eval-episodes=1", "--video-stride=0"]
+    small = ["--batch-size=8", "--buffer-size=50", "--updates-per-transition=1", "--min-mass=0"]
     assert dsrl_libero.main(["--preset=gpu", f"--output-dir={tmp_path}", *models, *short, *small]) == 0
 
-    assert json.loads((tmp_path / "summary.json").read_text())["scored_episodes"] == 3
+    assert json.loads((tmp_path / "summary.json").read_text())["scored_episodes"] == 2
     assert "train/critic_loss" in (tmp_path / "metrics.jsonl").read_text()
-    buffer = load_from_pkl(tmp_path / "checkpoint-120" / "buffer.pkl")
-    assert buffer.actions.shape[-1] == 32 and buffer.observations["pixels"][:6].any()
-    assert (buffer.rewards[:6] > buffer.env_rewards[:6]).all()
+    buffer = load_from_pkl(tmp_path / "checkpoint-40" / "buffer.pkl")
+    assert buffer.actions.shape[-1] == 22 and buffer.observations["pixels"][:2].any()
+    assert (buffer.rewards[:2] > buffer.env_rewards[:2]).all()
