@@ -9,7 +9,8 @@ from scipy.stats import sem, spearmanr
 
 from llmv_envs.libero import LiberoEnv
 from llmv_envs.libero.demonstrations import demonstrate
-from llmv_envs.libero.simulated_verifier import Gauge, SimulatedBackend
+from llmv_envs.libero.simulated_verifier import Gauge
+from llmv_envs.simulated_verifier import SimulatedBackend
 from llmv_rl import Verifier
 from llmv_rl.rewards.shaping import sample_steps
 

@@ -32,7 +32,7 @@ def biased(progress: float, elapsed: float, time_bias: float) -> float:
 
 
 class SimulatedBackend:
-    """Scores a prompt as its last gauge's value plus a Gaussian error of deviation `noise`, clipped to the scale.
+    """Scores a prompt as its last gauge's value plus a Gaussian error of standard deviation `noise`, clipped.
 
     `correlation` is that between the errors of one scored frame and the next. The errors follow from the frames
     alone, so criteria and repeats do not average them away, and a run can be repeated.

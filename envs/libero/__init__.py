@@ -2,7 +2,6 @@
 
 from .environment import LiberoEnv
 from .installation import SetupError
-from .noise_space import NoiseSpace
-from .policy import FlowPolicy, Scene
+from .noise_space import FlowPolicy, NoiseSpace, Scene
 
 __all__ = ["FlowPolicy", "LiberoEnv", "NoiseSpace", "Scene", "SetupError"]

@@ -76,9 +76,14 @@ class LiberoEnv(gym.Env):
         linear_textures: bool = False,
     ) -> None:
         record = find_task(suite, task)
-        self.suite, self.task, self.instruction = suite, task, str(record.language)
-        self.max_steps, self.image_size, self.render_mode = max_steps, image_size, render_mode
-        self.card, self.linear_textures = card, linear_textures
+        self.suite = suite
+        self.task = task
+        self.instruction = str(record.language)
+        self.max_steps = max_steps
+        self.image_size = image_size
+        self.render_mode = render_mode
+        self.card = card
+        self.linear_textures = linear_textures
         self.task_file = package_folder() / "bddl_files" / suite / record.bddl_file
         self.initial_states = _load_states(package_folder() / "init_files" / suite / record.init_states_file)
         self._libero = _build(self.task_file, find_assets(assets))
@@ -107,7 +112,8 @@ class LiberoEnv(gym.Env):
         for _ in range(SETTLING_STEPS):
             self._advance(HOLD_STILL)
         start = self._observe()
-        self.episode, self._frames = Episode(start, start), {}
+        self.episode = Episode(start, start)
+        self._frames = {}
         return copy.deepcopy(start), {}
 
     def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
@@ -115,7 +121,8 @@ class LiberoEnv(gym.Env):
         if action.shape != (7,) or not np.isfinite(action).all():
             raise ValueError(f"an action is 7 finite numbers, not {action}")
         success = self._advance(action)
-        self.episode, self._frames = Episode(self.episode.first, self._observe(), self.episode.steps + 1, success), {}
+        self.episode = Episode(self.episode.first, self._observe(), self.episode.steps + 1, success)
+        self._frames = {}
         truncated = not success and self.episode.steps >= self.max_steps
         return copy.deepcopy(self.episode.latest), float(success), success, truncated, {"is_success": success}
 

@@ -1,4 +1,4 @@
-"""Opens a GL context on a chosen card, and says what draws in it."""
+"""Opens a GL context on a chosen GPU, and says what draws in it."""
 
 import contextlib
 import ctypes

@@ -11,7 +11,7 @@ import torch
 
 from .environment import AGENT_CAMERA, WRIST_CAMERA
 from .installation import SetupError, first_line
-from .policy import Scene
+from .noise_space import Scene
 
 # The names that lerobot's LIBERO data gives the two cameras.
 IMAGE_KEYS = {AGENT_CAMERA: "observation.images.image", WRIST_CAMERA: "observation.images.image2"}

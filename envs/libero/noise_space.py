@@ -1,19 +1,48 @@
 """DSRL's view of a task: the agent picks the noise, and a frozen flow policy turns it into actions."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import gymnasium as gym
 import numpy as np
 from PIL import Image
 
 from .environment import AGENT_CAMERA, LiberoEnv, Observation
-from .policy import FlowPolicy, Scene, act_on_all
 
 PIXELS = 64
 DECIMETRES_PER_METRE = 10
 
 Step = tuple[Observation, float, bool, bool, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What a policy may look at: `LiberoEnv`'s observation, and an upright uint8 frame from each of its cameras."""
+
+    instruction: str
+    state: np.ndarray
+    objects: np.ndarray
+    images: dict[str, np.ndarray]
+
+
+class FlowPolicy(Protocol):
+    horizon: int
+    noise_dim: int
+    cameras: tuple[str, ...]
+
+    def act(self, scene: Scene, noise: np.ndarray) -> np.ndarray:
+        """Turns noise [horizon, noise_dim] into actions [horizon, 7], with no randomness of its own."""
+        ...
+
+
+@runtime_checkable
+class BatchPolicy(Protocol):
+    """A flow policy may have this too, if it answers several scenes faster together."""
+
+    def act_batch(self, scenes: Sequence[Scene], noises: np.ndarray) -> np.ndarray:
+        """As `act`, with a first axis for the scenes."""
+        ...
 
 
 class NoiseSpace(gym.Wrapper):
@@ -46,7 +75,9 @@ class NoiseSpace(gym.Wrapper):
             raise ValueError(f"observe must be 'pixels' or 'objects', not {observe!r}")
         if steering not in ("repeated", "independent"):
             raise ValueError(f"steering must be 'repeated' or 'independent', not {steering!r}")
-        self.policy, self.chunk, self.observe = policy, chunk, observe
+        self.policy = policy
+        self.chunk = chunk
+        self.observe = observe
         self._task = env.unwrapped
         self._latest: Observation = {}
         self._env_steps = 0
@@ -96,5 +127,9 @@ class NoiseSpace(gym.Wrapper):
 def step_together(envs: Sequence[NoiseSpace], noises: Sequence[np.ndarray]) -> list[Step]:
     """One step of each of `envs`, which share a policy, with one query of it."""
     scenes, whole_noises = zip(*(env._query(noise) for env, noise in zip(envs, noises, strict=True)), strict=True)
-    actions = act_on_all(envs[0].policy, scenes, whole_noises)
+    policy = envs[0].policy
+    if isinstance(policy, BatchPolicy):
+        actions = list(policy.act_batch(scenes, np.stack(whole_noises)))
+    else:
+        actions = [policy.act(scene, noise) for scene, noise in zip(scenes, whole_noises, strict=True)]
     return [env._execute(chunk) for env, chunk in zip(envs, actions, strict=True)]

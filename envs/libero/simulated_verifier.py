@@ -2,12 +2,10 @@
 
 import numpy as np
 
-from ..simulated_verifier import CONSTANT, GAUGE_SHAPE, Shows, SimulatedBackend, biased, gauge_frame
+from ..simulated_verifier import CONSTANT, Shows, biased, gauge_frame
 from .demonstrations import GRIP, SCRIPTED_TASKS
 from .environment import LiberoEnv, Observation
 from .installation import SetupError
-
-__all__ = ["GAUGE_SHAPE", "Gauge", "SimulatedBackend"]
 
 LIFT = 0.15  # metres that the bottle must rise to clear the container's rim
 
@@ -29,7 +27,9 @@ class Gauge:
         if shows == "progress" and (libero.suite, libero.task) not in SCRIPTED_TASKS:
             known = ", ".join(f"{suite} {task}" for suite, task in SCRIPTED_TASKS)
             raise SetupError(f"the simulated verifier knows progress in {known}, not {libero.suite} {libero.task}")
-        self._libero, self._shows, self._time_bias = libero, shows, time_bias
+        self._libero = libero
+        self._shows = shows
+        self._time_bias = time_bias
 
     def value(self) -> float:
         elapsed = self._libero.episode.steps / self._libero.max_steps

@@ -17,7 +17,7 @@ from tqdm import trange
 from .demonstrations import SCRIPTED_TASKS, Demonstration, demonstrate, robot_action
 from .environment import LiberoEnv
 from .installation import SetupError, cache_folder, first_line
-from .policy import Scene
+from .noise_space import Scene
 
 # Raise this whenever the script, the network or the training changes.
 FORMAT_VERSION = 1
@@ -43,10 +43,14 @@ class Cloning:
     @property
     def name(self) -> str:
         numbers = [self.demonstrations, self.updates, self.shortfall, self.spread]
-        return "_".join(map(str, numbers + [self.too_high] * bool(self.too_high)))
+        if self.too_high:
+            numbers.append(self.too_high)
+        return "_".join(map(str, numbers))
 
     def draw_faults(self, rng: np.random.Generator) -> tuple[float, float]:
-        return rng.normal(self.shortfall, self.spread), self.too_high and rng.normal(self.too_high, GRIP_SPREAD)
+        shortfall = rng.normal(self.shortfall, self.spread)
+        too_high = rng.normal(self.too_high, GRIP_SPREAD) if self.too_high else 0.0
+        return shortfall, too_high
 
 
 class StandInPolicy(nn.Module):

@@ -39,9 +39,8 @@ from .gym_wrapper import (
     usage_metrics,
 )
 from .sb3_buffer import Episode, VerifierDictReplayBuffer, VerifierReplayBuffer, normalized_bonus
-from .sb3_episodes import EpisodeTracker, RunningEpisode, nearest_steps, save_episode
+from .sb3_episodes import EpisodeTracker, RunningEpisode, ScoringQueue, nearest_steps, save_episode
 from .sb3_online import MergedLog, ProgressCallback, VecProgressReward
-from .sb3_queue import ScoringQueue
 
 __all__ = [
     "ProgressCallback",
@@ -271,6 +270,7 @@ class VerifierCallback(EpisodeCallback):
     def _on_training_start(self) -> None:
         super()._on_training_start()
         self._just_ended = []
+        self._buffer.expects_step = False  # An error may have cut the last step short.
         if self._tracker.buffer_steps != self._buffer.steps_added:  # An episode's rows must be neighbours.
             self._tracker.restart()
             self._tracker.buffer_steps = self._buffer.steps_added

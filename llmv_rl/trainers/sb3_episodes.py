@@ -1,11 +1,13 @@
-"""Follows the episodes of a Stable-Baselines3 `VecEnv`, fetches their frames, and saves them for `llmv audit`."""
+"""The episodes of a Stable-Baselines3 `VecEnv`: fetches their frames, queues them for scoring, and saves them."""
 
 import logging
 import uuid
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
@@ -18,6 +20,9 @@ from ..trajectory import as_step
 from .gym_wrapper import FRAME_INDEX, SUCCESS_KEYS, FrameLog, Info, RecordFrames, Success, read_success
 
 logger = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Score = TypeVar("Score")
 
 
 class RecordedFrames:
@@ -195,6 +200,49 @@ def _report_missing_verdict(episode: RunningEpisode, success: Success) -> None:
         )
     elif isinstance(success, str) and success not in episode.last_info:
         logger.warning("The first episode ended with no %r in its `info`. A step without it is a failure.", success)
+
+
+class ScoringQueue(Generic[Item, Score]):
+    """Scores items in order on one thread, which takes all that are waiting as one batch.
+
+    Results, and whatever the scorer raises, reach the caller through `collect`, so that only the caller's thread
+    writes rewards. With `limit=0` there is no thread and `collect` scores.
+    """
+
+    def __init__(self, score: Callable[[list[Item]], Sequence[Score]], limit: int) -> None:
+        self._score = score
+        self._limit = limit
+        self._executor = ThreadPoolExecutor(1, thread_name_prefix="llmv-scorer") if limit else None
+        self._waiting: deque[Item] = deque()
+        self._jobs: deque[Future[list[tuple[Item, Score]]]] = deque()
+        self.items: list[Item] = []  # submitted and not yet collected
+
+    def submit(self, items: Sequence[Item]) -> None:
+        self.items += items
+        self._waiting.extend(items)
+        if items and self._executor:
+            self._jobs.append(self._executor.submit(self._score_waiting))
+
+    def collect(self, everything: bool = False) -> Iterator[tuple[Item, Score]]:
+        """Yields the items that are done, waiting until at most `limit` items are left. A failure empties it."""
+        allowed = 0 if everything else self._limit
+        try:
+            while len(self.items) > allowed or (self._jobs and self._jobs[0].done()):
+                batch = self._jobs[0].result() if self._executor else self._score_waiting()
+                if self._executor:
+                    self._jobs.popleft()
+                del self.items[: len(batch)]
+                yield from batch
+        except BaseException:
+            wait([job for job in self._jobs if not job.cancel()])
+            self._jobs.clear()
+            self._waiting.clear()
+            self.items.clear()
+            raise
+
+    def _score_waiting(self) -> list[tuple[Item, Score]]:
+        batch = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        return list(zip(batch, self._score(batch), strict=True)) if batch else []
 
 
 def save_episode(folder: Path, recording: Recording, group: int | None = None, name: str | None = None) -> None:

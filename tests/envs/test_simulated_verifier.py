@@ -5,7 +5,8 @@ from scipy.stats import spearmanr
 from llmv_envs.libero import SetupError
 from llmv_envs.libero.demonstrations import demonstrate
 from llmv_envs.libero.environment import HOLD_STILL
-from llmv_envs.libero.simulated_verifier import Gauge, SimulatedBackend
+from llmv_envs.libero.simulated_verifier import Gauge
+from llmv_envs.simulated_verifier import SimulatedBackend
 from llmv_recipes.dsrl.settings import Settings
 from llmv_rl import Verifier
 from llmv_rl.rewards.shaping import sample_steps

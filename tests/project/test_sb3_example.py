@@ -1,8 +1,11 @@
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
+
+from llmv_rl import Verifier
 
 pytestmark = pytest.mark.slow
 
@@ -12,6 +15,8 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "sb3_pendulum.py"
 def test_the_pendulum_example_shapes_the_episode_it_finishes(tiny_verifier, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
+    # Random weights put little of their probability on the scale.
+    monkeypatch.setattr(Verifier, "from_pretrained", partial(Verifier.from_pretrained, min_mass=0))
     monkeypatch.setattr(sys, "argv", [str(EXAMPLE), tiny_verifier, "205"])
     buffer = runpy.run_path(str(EXAMPLE))["buffer"]
     bonus = (buffer.rewards - buffer.env_rewards)[:205, 0]

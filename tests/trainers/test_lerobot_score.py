@@ -43,7 +43,7 @@ def root(tmp_path_factory):
 
 def expected(model, task, sampled, cameras=CAMERAS):
     steps = [{camera: FRAMES[task][step, CAMERAS.index(camera)] for camera in cameras} for step in sampled]
-    scores = Verifier.from_pretrained(model, criteria="robot", style="plain", device="cpu").progress(task, steps)
+    scores = Verifier.from_pretrained(model, scale="letters", device="cpu").progress(task, steps)
     return np.interp(np.arange(TASKS[task]), sampled, scores)
 
 
@@ -51,7 +51,7 @@ def test_the_real_command_writes_the_verifiers_progress_for_every_frame(root, ti
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     flags = {"discover_packages_path": "llmv_rl.trainers.lerobot", "type": "llmv", "verifier": tiny_verifier}
     command = [Path(sys.executable).with_name("lerobot-score"), "--repo_id=local/test", f"--root={root}"]
-    flags |= {"frames": 3, "device": "cpu"}
+    flags |= {"frames": 3, "device": "cpu", "scale": "letters"}  # Random weights say neither Yes nor No.
     subprocess.run([*command, *(f"--reward_model.{name}={value}" for name, value in flags.items())], check=True)
     curves = [expected(tiny_verifier, *each) for each in zip(TASKS, ([0, 3, 6], [0], [0, 2, 4]), strict=True)]
     assert np.ptp(curves[0]) > 1e-3
@@ -60,7 +60,9 @@ def test_the_real_command_writes_the_verifiers_progress_for_every_frame(root, ti
 
 
 def test_one_camera_of_one_episode_is_scored_and_an_unknown_camera_is_named(root, tiny_verifier):
-    config = LlmvConfig(verifier=str(tiny_verifier), device="cpu", frames=2, image_keys=["observation.images.wrist"])
+    config = LlmvConfig(
+        verifier=str(tiny_verifier), scale="letters", device="cpu", frames=2, image_keys=["observation.images.wrist"]
+    )
     scorer, dataset = make_frame_scorer(make_reward_model(config)), LeRobotDataset("local/test", root, episodes=[2])
     progress = scorer.score_episode(dataset, 2).signals["llmv.progress"]
     np.testing.assert_allclose(progress, expected(tiny_verifier, "Lift the cup.", [0, 4], ["wrist"]), atol=1e-5)

@@ -1,1 +1,1 @@
-"""A reward model for `lerobot-score`, which finds these modules by their names. See docs/lerobot.md."""
+"""A reward model for `lerobot-score`, which finds these modules by their names. See docs/robots.md."""

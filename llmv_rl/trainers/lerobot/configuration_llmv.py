@@ -16,7 +16,8 @@ class LlmvConfig(RewardModelConfig):
     verifier: str = "Qwen/Qwen3-VL-8B-Instruct"
     verifier_url: str | None = None
     verifier_dtype: str | None = None
-    criteria: str = "robot"
+    # By default one question about progress.
+    criteria: str | None = None
     style: str = "plain"
     # By default the style's.
     scale: str | None = None
