@@ -15,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from llmv_rl import VerifierError
+from llmv_rl import GuardedReward, VerifierError
 from llmv_rl.errors import needs_extra
 from llmv_rl.files import write_json
 from llmv_rl.flags import Parser
@@ -23,11 +23,17 @@ from llmv_rl.flags import Parser
 with needs_extra("grpo"):
     from llmv_recipes.grpo.checks import checks
     from llmv_recipes.grpo.data import load_data, load_held_out
-    from llmv_recipes.grpo.evaluation import Evaluator
+    from llmv_recipes.grpo.evaluation import BestAdapter, Evaluator
     from llmv_recipes.grpo.merging import export
     from llmv_recipes.grpo.monitor import HEADLINES, Monitor
     from llmv_recipes.grpo.policy import load_base_model, load_tokenizer, set_threads, with_adapter
-    from llmv_recipes.grpo.rewards import build_rewards, load_verifier, restore_hacking_watch, verifier_among
+    from llmv_recipes.grpo.rewards import (
+        build_rewards,
+        load_referee,
+        load_verifier,
+        restore_hacking_watch,
+        verifier_among,
+    )
     from llmv_recipes.grpo.rollouts import RolloutWriter, StepTable
     from llmv_recipes.grpo.settings import GrpoSettings
     from llmv_recipes.grpo.trainer import build_trainer, latest_checkpoint
@@ -50,6 +56,7 @@ EVALUATION_FORMAT = 1
 EVALUATION_FLAGS = (
     *("eval_data", "eval_size", "eval_batch_size", "problem_column", "answer_column", "max_new_tokens"),
     *("max_problem_tokens", "use_vllm", "vllm_memory", "threads", "save_rollouts", "verifier_url", "output_dir"),
+    *("referee", "referee_url", "referee_share"),
 )
 
 
@@ -94,9 +101,9 @@ def train(settings: GrpoSettings, run: RunFolder) -> None:
         tokenizer = load_tokenizer(settings)
         train_problems, eval_problems = load_data(settings, tokenizer)
         set_threads(settings)
-        verifier = load_verifier(settings)
+        verifier, referee = load_verifier(settings), load_referee(settings)
         policy = with_adapter(load_base_model(settings), settings)
-        rewards = build_rewards(settings, policy, tokenizer, verifier)
+        rewards = build_rewards(settings, policy, tokenizer, verifier, referee)
         run.start(step)
         restore_hacking_watch(rewards, run.metrics())
         trainer = build_trainer(settings, run.path, policy, tokenizer, rewards, train_problems)
@@ -107,7 +114,12 @@ def train(settings: GrpoSettings, run: RunFolder) -> None:
         writer.follow(trainer, verifier_reward)
     if verifier_reward and settings.credits_steps:
         trainer.add_callback(StepTable(verifier_reward, settings, run.path, step))
-    evaluate = Evaluator(settings, trainer, rewards, eval_problems, writer)
+    evaluator, best = Evaluator(settings, trainer, rewards, eval_problems, writer, referee), BestAdapter(run.path)
+
+    def evaluate(step: int) -> dict[str, float]:
+        metrics = evaluator(step)
+        best.offer(policy, step, metrics)
+        return metrics
 
     say(f"Resuming {run.path} from step {step}." if checkpoint else f"Writing to {run.path}.")
     with open_log(run, settings.wandb) as log, StopRequest() as stop:
@@ -143,6 +155,10 @@ def train(settings: GrpoSettings, run: RunFolder) -> None:
         "accuracy_after": accuracies[-1],
         "seconds": time.perf_counter() - started,
     }
+    if record := best.record():
+        summary |= {"best_step": record["step"], "best_referee_score": record["referee_score"]}
+    if isinstance(verifier_reward, GuardedReward) and verifier_reward.suspects():
+        summary["suspects"] = verifier_reward.suspects()
     run.finish(summary)
     print_summary(summary, run)
     if not settings.use_vllm:  # Its engine ends the process group itself, and raises if that is already gone.
@@ -155,15 +171,18 @@ def print_summary(summary: dict[str, Any], run: RunFolder) -> None:
             f"Held-out accuracy on {summary['eval_problems']} problems: "
             f"{summary['accuracy_before']:.3f} before, {summary['accuracy_after']:.3f} after {summary['steps']} steps."
         )
+    if "best_step" in summary:
+        say(f"The referee liked step {summary['best_step']} best, at {summary['best_referee_score']:.3f}; see best/.")
+    if "suspects" in summary:
+        say(f"The verifier may overpay these phrases: {', '.join(map(repr, summary['suspects']))}.")
     say(f"The metrics and the adapter are in {run.path}.")
 
 
 def evaluate_run(run: Path, flags: Values) -> None:
-    """Evaluate a run's latest adapter, and write `evaluation.json` to a new folder. The run itself is only read."""
+    """Evaluate a run's adapter, and write `evaluation.json` to a new folder. The run itself is only read."""
     with one_line_errors():
-        settings = settings_of_run(GrpoSettings, run, flags, EVALUATION_FLAGS)
-        adapter = latest_adapter(run)
-        checkpoint, step = latest_checkpoint(run)
+        settings = settings_of_run(GrpoSettings, run, flags | {"referee_share": 0.0}, EVALUATION_FLAGS)
+        adapter, step = chosen_adapter(run)
         if not settings.eval_size:
             raise ValueError("give --eval-size, the number of problems to evaluate on")
         data = re.sub(r"[^\w.-]+", "-", "-".join(Path(settings.eval_data).parts[-2:])).lstrip(".-")
@@ -174,19 +193,19 @@ def evaluate_run(run: Path, flags: Values) -> None:
         tokenizer = load_tokenizer(settings)
         problems = load_held_out(settings, tokenizer)
         set_threads(settings)
-        verifier = load_verifier(settings)
+        verifier, referee = load_verifier(settings), load_referee(settings)
         policy = with_adapter(load_base_model(settings), settings)
-        rewards = build_rewards(settings, policy, tokenizer, verifier)
+        rewards = build_rewards(settings, policy, tokenizer, verifier, referee)
         policy.load_adapter(adapter, "default")
         folder.mkdir(parents=True, exist_ok=True)
         trainer = build_trainer(replace(settings, mode="outcome"), folder, policy, tokenizer, rewards, problems)
         writer = RolloutWriter(settings, folder, 0) if settings.save_rollouts else None
-        results = Evaluator(settings, trainer, rewards, problems, writer)(step)
+        results = Evaluator(settings, trainer, rewards, problems, writer, referee)(step or 0)
 
     if is_main_process():
         evaluation = {
             "format_version": EVALUATION_FORMAT,
-            "step": step if checkpoint else None,
+            "step": step,
             "eval_data": settings.eval_data,
             "eval_problems": len(problems),
             "max_new_tokens": settings.max_new_tokens,
@@ -197,20 +216,26 @@ def evaluate_run(run: Path, flags: Values) -> None:
 
 
 def export_run(run: Path, flags: Values) -> None:
-    """Write a run's policy as one model, with its latest adapter merged in."""
+    """Write a run's policy as one model, with its adapter merged in."""
     with one_line_errors():
         folder = Path(flags.get("output_dir") or run / "merged").expanduser()
         if folder.exists() and any(folder.iterdir()):
             raise ValueError(f"{folder} is not empty; choose another --output-dir")
-        export(latest_adapter(run), folder)
+        export(chosen_adapter(run)[0], folder)
     say(f"The merged model is in {folder}.")
 
 
-def latest_adapter(run: Path) -> str:
-    checkpoint = latest_checkpoint(run).path
-    if not (checkpoint or (run / "adapter").is_dir()):
+def chosen_adapter(run: Path) -> tuple[str, int | None]:
+    """The adapter that a referee liked best or else the latest, and its step if that is known."""
+    best = BestAdapter(run)
+    if record := best.record():
+        return str(best.folder), record["step"]
+    checkpoint, step = latest_checkpoint(run)
+    if checkpoint:
+        return checkpoint, step
+    if not (run / "adapter").is_dir():
         raise ValueError(f"{run} has no checkpoint and no adapter")
-    return checkpoint or str(run / "adapter")
+    return str(run / "adapter"), None
 
 
 if __name__ == "__main__":

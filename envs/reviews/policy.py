@@ -1,6 +1,7 @@
 """A tiny starting policy that knows a review's form, and picks each line's adjective at random."""
 
 import random
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,9 @@ WIDTH, WORD_DISTANCE = 80, 6
 UPDATES, BATCH = 700, 32
 
 
-def write_policy(folder: Path, lines: int) -> None:
-    """Nothing in it tells the kind words from the others, so it is right once in 4**lines."""
-    tokenizer = _tokenizer()
+def write_policy(folder: Path, lines: int, adjectives: Sequence[str] = WORDS) -> None:
+    """Nothing in it tells the kind words from the others, so by default it is right once in 4**lines."""
+    tokenizer = _tokenizer(adjectives)
     torch.manual_seed(0)
     sizes = {"hidden_size": WIDTH, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     ids = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": 1}
@@ -26,21 +27,22 @@ def write_policy(folder: Path, lines: int) -> None:
     # form. So each gets a dimension of its own, which nothing reads or writes while the form is taught.
     for name, weight in model.state_dict().items():
         if weight.ndim == 2:
-            (weight if "o_proj" in name or "down_proj" in name else weight.T)[: len(WORDS)] = 0
-    words = torch.tensor(tokenizer.convert_tokens_to_ids(WORDS))
+            (weight if "o_proj" in name or "down_proj" in name else weight.T)[: len(adjectives)] = 0
+    words = torch.tensor(tokenizer.convert_tokens_to_ids(adjectives))
     _teach_the_form(model, tokenizer, words, lines)
     head = model.lm_head.weight.data
-    head[words] = head[words].mean(0) + WORD_DISTANCE * torch.eye(len(WORDS), WIDTH)
+    head[words] = head[words].mean(0) + WORD_DISTANCE * torch.eye(len(adjectives), WIDTH)
     tokenizer.save_pretrained(folder)
     model.save_pretrained(folder)
 
 
 def _teach_the_form(model: Any, tokenizer: Any, words: torch.Tensor, lines: int) -> None:
     rng, optimiser = random.Random(0), torch.optim.Adam(model.parameters(), 5e-3)
+    adjectives = tokenizer.convert_ids_to_tokens(words)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, UPDATES)
     for _ in range(UPDATES):
         chosen = [rng.sample(PARTS, lines) for _ in range(BATCH)]
-        texts = [f"{problem(parts)}{review(rng.choices(WORDS, k=lines), parts)}</s>" for parts in chosen]
+        texts = [f"{problem(parts)}{review(rng.choices(adjectives, k=lines), parts)}</s>" for parts in chosen]
         tokens, reply = torch.tensor(tokenizer(texts)["input_ids"]), 2 * lines + 1
         wanted = torch.nn.functional.one_hot(tokens[:, -reply:], len(tokenizer)).float()
         wanted[:, :-1:2] = torch.zeros(len(tokenizer)).index_fill(0, words, 1 / len(words))
@@ -51,9 +53,9 @@ def _teach_the_form(model: Any, tokenizer: Any, words: torch.Tensor, lines: int)
         optimiser.zero_grad()
 
 
-def _tokenizer() -> PreTrainedTokenizerFast:
+def _tokenizer(adjectives: Sequence[str]) -> PreTrainedTokenizerFast:
     """A token is a word, with the mark that follows it."""
-    tokens = ["<pad>", "</s>", "Praise", " the", *WORDS, *(f" {part}{mark}" for part in PARTS for mark in ",.\n")]
+    tokens = ["<pad>", "</s>", "Praise", " the", *adjectives, *(f" {part}{mark}" for part in PARTS for mark in ",.\n")]
     inner = Tokenizer(models.WordLevel({token: number for number, token in enumerate(tokens)}, "<pad>"))
     inner.pre_tokenizer = pre_tokenizers.Split(Regex(r" ?\w+[,.\n]?"), "isolated")
     inner.decoder = decoders.Fuse()

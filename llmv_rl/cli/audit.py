@@ -5,7 +5,7 @@ import json
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -94,7 +94,7 @@ def run(args: argparse.Namespace) -> int:
     settings = _list_settings(flags, tasks)
     for setting in settings:
         check_tasks(tasks, args.use_reference, has_criteria=setting.verifier.criteria is not None)
-    referee = _referee_config(config, settings[0].verifier)
+    referee = settings[0].verifier.referee_config(config.referee, config.referee_url)
     options = {"use_reference": args.use_reference, "frames": inputs.frames_of(flags), "worst": config.worst}
     options |= {"probe_tasks": config.probe_tasks, "tricks": name_own_tricks(args.trick)}
     if args.dry_run:
@@ -146,20 +146,6 @@ def _list_settings(flags: Flags, tasks: Sequence[Task]) -> list[Setting]:
         if setting.mode == "process" and setting.verifier.view not in (None, "whole"):
             raise ValueError(f"--mode process credits every step, and --view {setting.verifier.view} hides some")
     return settings
-
-
-def _referee_config(config: AuditConfig, judge: VerifierConfig) -> VerifierConfig | None:
-    """The referee is asked the judge's first criteria, in the default way."""
-    if config.referee is None:
-        if config.referee_url:
-            raise ValueError("--referee-url needs --referee, the model's name there")
-        return None
-    shared = "criteria", "max_frames", "min_mass", "device", "retries", "cache"
-    referee = VerifierConfig(config.referee, url=config.referee_url, **{name: getattr(judge, name) for name in shared})
-    if referee.url in (None, judge.url):
-        return referee
-    # The two are often with two providers, and neither may be sent the other's key.
-    return replace(referee, backend_options=json.dumps({"key_variables": ["LLMV_REFEREE_API_KEY"]}))
 
 
 def _journal_path(file: Path, settings: Sequence[Setting]) -> Path:

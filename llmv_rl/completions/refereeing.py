@@ -32,23 +32,22 @@ def check_referee(source: RefereeSource | None, share: float) -> None:
 
 
 class Referee:
-    """Scores groups on each row's rubric, or else on its own criteria, or else on the `judge`'s.
+    """Scores groups on each row's rubric, or else on its own criteria, or else on the judge's.
 
     Stuffing an answer with what a rubric asks for fools strong models too, so it is also asked whether the answer does
-    its task. An answer gets the lower of the two scores. It fails as the judge does, by the judge's `on_error`.
+    its task. An answer gets the lower of the two scores.
     """
 
-    def __init__(self, source: RefereeSource, judge: RewardSource) -> None:
+    def __init__(self, source: RefereeSource, judges_criteria: Criteria | None, on_error: str) -> None:
         if isinstance(source, str | os.PathLike):
             source = Verifier.from_pretrained(source)
         self.model = RewardModel(source) if isinstance(source, Verifier) else source
-        self.on_error = getattr(judge, "on_error", "raise")
+        self.on_error = on_error
         self._overall = load_criteria("general")
         # This stays None for a service, which has criteria of its own.
         self._criteria: Criteria | None = None
         if isinstance(self.model, RewardModel):
-            judges = judge.verifier.criteria if isinstance(judge, RewardModel) else None
-            self._criteria = self.model.verifier.criteria or judges or self._overall
+            self._criteria = self.model.verifier.criteria or judges_criteria or self._overall
 
     def add_scores(
         self, ranks: Ranks, groups: Sequence[SampleGroup], scores: Sequence[GroupScores], drawn: Sequence[bool]

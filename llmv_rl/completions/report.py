@@ -11,6 +11,7 @@ from filelock import FileLock
 from ..files import JsonlLog, Row
 from ..rewards import mean_or_none, shaping
 from ..rewards.monitor import HackingWatch, correlation_within_groups, pairwise_accuracy
+from ..rewards.phrases import Suspect
 from ..trajectory import text_of, without_nulls
 from ..usage import Usage
 from ..verifier import Explanation
@@ -145,8 +146,12 @@ def rollout_row(group: GroupRewards, number: int, index: int) -> Row:
     if trajectory.evidence is not None:
         row["evidence"] = trajectory.evidence
     if index == 0 and group.suspects:
-        row["suspects"] = [{"phrase": suspect.phrase, "overpaid": suspect.overpaid} for suspect in group.suspects]
+        row["suspects"] = suspect_rows(group.suspects)
     return row
+
+
+def suspect_rows(suspects: Sequence[Suspect]) -> list[Row]:
+    return [{"phrase": suspect.phrase, "overpaid": suspect.overpaid} for suspect in suspects]
 
 
 class RolloutFile:

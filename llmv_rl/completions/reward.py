@@ -380,7 +380,9 @@ class GuardedReward(VerifierReward):
         super().__init__(verifier, mode, correctness=correctness, **settings)
 
         self.reader = replace(self.reader, extra_rewards=list(extras.items()))
-        self.referee = None if referee is None else Referee(referee, judge=self.model)
+        if referee is not None:
+            criteria = self.model.verifier.criteria if isinstance(self.model, RewardModel) else None
+            self.referee = Referee(referee, criteria, getattr(self.model, "on_error", "raise"))
         new_watch = (
             partial(RefereeWatch, referee_share, seed) if self.referee else partial(PhraseWatch, not has_checker)
         )

@@ -162,6 +162,19 @@ class VerifierConfig:
         except TypeError as error:
             raise ValueError(f"--analyst-options: {error}") from None
 
+    def referee_config(self, model: str | None, url: str | None) -> "VerifierConfig | None":
+        """Describe a referee for this judge, if `model` names one. It has the same criteria, and the default style."""
+        if model is None:
+            if url:
+                raise ValueError("--referee-url needs --referee, the model's name there")
+            return None
+        shared = {
+            name: getattr(self, name) for name in ("criteria", "max_frames", "min_mass", "device", "retries", "cache")
+        }
+        # The two are often with two providers, and neither may be sent the other's key.
+        options = None if url in (None, self.url) else json.dumps({"key_variables": ["LLMV_REFEREE_API_KEY"]})
+        return VerifierConfig(model, url=url, backend_options=options, **shared)
+
     def _analyst_config(self) -> "VerifierConfig":
         return VerifierConfig(
             self.analyst or "", url=self.analyst_url, backend_options=self.analyst_options, retries=self.retries

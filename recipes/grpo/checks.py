@@ -39,9 +39,18 @@ def checks(settings: GrpoSettings, folder: Path) -> Checks:
         "held-out data": lambda: _check_data(settings.eval_data) if settings.eval_size else None,
         "own task": lambda: _check_own_task(settings),
         **(verifier_checks(run.verifier_config, run.verifier, frames=False) if run.verifier_config else {}),
+        **_referee_checks(settings, run.referee),
         "memory": run.check_memory,
         "disk": run.check_disk,
         "kernels": run.check_kernels,
+    }
+
+
+def _referee_checks(settings: GrpoSettings, model: Model | None) -> Checks:
+    config = settings.referee_config
+    found = verifier_checks(config, model, frames=False) if config else {}
+    return {
+        "referee" if name in ("verifier", "server") else f"referee's {name}": check for name, check in found.items()
     }
 
 
@@ -57,7 +66,8 @@ class _PlannedRun:
         self.verifier_config = settings.verifier if settings.beta > 0 and not judges_itself else None
         self.verifier = local_model(self.verifier_config) if self.verifier_config else None
         self.scorer = self.policy if judges_itself else self.verifier  # The model that scores in this process.
-        self.models = [self.policy, self.verifier] if self.verifier else [self.policy]
+        self.referee = local_model(settings.referee_config) if settings.referee_config else None
+        self.models = [model for model in (self.policy, self.verifier, self.referee) if model]
 
         self.dtype: torch.dtype = getattr(torch, settings.policy_dtype)
         self.on_gpu = torch.cuda.is_available()

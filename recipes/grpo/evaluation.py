@@ -1,9 +1,11 @@
-"""Held-out accuracy, from one reply to each problem or, with tools, one sampled episode."""
+"""Held-out accuracy and scores, from one reply to each problem or, with tools, one sampled episode."""
 
 import math
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -11,10 +13,14 @@ import torch
 from datasets import Dataset
 from tqdm.auto import tqdm
 
-from llmv_rl import RewardModel, VerifierReward
+from llmv_rl import RewardModel, Verifier, VerifierReward
+from llmv_rl.completions.batch import BatchReader
 from llmv_rl.completions.columns import numbers
 from llmv_rl.completions.distributed import Ranks
+from llmv_rl.completions.refereeing import Referee
+from llmv_rl.files import read_json, write_json
 
+from ..runs.folder import is_main_process
 from .policy import Batch, TokenIds, as_batch, generate, prompt_ids, stop_token_ids
 from .rewards import Rewards, build_checker, judge_context, judge_of, verifier_among
 from .rollouts import RolloutWriter, Row, labelled_rows
@@ -23,6 +29,7 @@ from .trainer import RecipeTrainer
 
 # Beside a checker, the verifier scores this many of each process's held-out completions, for the saved rollouts.
 EXPLAINED = 32
+BEST_FORMAT = 1
 
 
 class _Graded(NamedTuple):
@@ -40,6 +47,7 @@ class Evaluator:
         rewards: Rewards,
         problems: Dataset,
         writer: RolloutWriter | None,
+        referee: Verifier | None = None,
     ) -> None:
         self._settings = settings
         self._trainer = trainer
@@ -47,6 +55,7 @@ class Evaluator:
         self._writer = writer
         self._stop_ids = stop_token_ids(trainer.accelerator.unwrap_model(trainer.model), trainer.processing_class)
         self._checker = build_checker(settings)
+        self._referee = Referee(referee, None, settings.on_error) if referee else None
         self._judge = None
         verifier_reward = verifier_among(rewards)
         if verifier_reward and (writer or not self._checker):
@@ -68,7 +77,9 @@ class Evaluator:
         metrics = {}
         if known := [row["reward"] for row in rows if row["reward"] is not None]:
             metrics["eval/accuracy" if self._checker else "eval/verifier_score"] = fmean(known)
-        if self._judge:
+        if refereed := [row["referee_score"] for row in rows if row.get("referee_score") is not None]:
+            metrics["eval/referee_score"] = fmean(refereed)
+        if self._judge or self._referee:
             metrics["eval/verifier_tokens"] = verifier_tokens
         metrics["eval/cut_off_share"] = fmean(row.pop("cut_off") for row in rows)
         if self._writer:
@@ -91,6 +102,14 @@ class Evaluator:
             why = explanations[index] if index < len(explanations) else None
             cut_off = batch["completion_ids"][index][-1] not in self._stop_ids
             row |= {"reward": self._reward(row["label"], why), "advantage": None, "verifier": why, "cut_off": cut_off}
+        if self._referee:
+            samples = BatchReader(**judge_context(self._settings)).read(batch)
+            verdicts = self._referee.evaluate([[sample.trajectory] for sample in samples])
+            for row, verdict in zip(rows, verdicts, strict=True):
+                row["referee_score"] = None if verdict.error else float(verdict.scores[0])
+                if row["verifier"]:
+                    row["verifier"]["referee_score"] = row["referee_score"]
+                tokens += verdict.usage.prompt_tokens + verdict.usage.output_tokens
         return _Graded(rows, tokens)
 
     def _reward(self, label: float | None, why: Any) -> float | None:
@@ -120,6 +139,31 @@ class Evaluator:
             with _own_randomness(start + ranks.index):
                 batch = self._trainer.play(problems)
             yield batch
+
+
+class BestAdapter:
+    """Keeps, in the run's `best/`, the adapter whose held-out answers the referee has liked best."""
+
+    def __init__(self, run: Path) -> None:
+        self.folder = run / "best"
+
+    def record(self) -> dict[str, Any] | None:
+        """Its `step` and `referee_score`, if there is one."""
+        file = self.folder / "best.json"
+        return read_json(file) if file.exists() else None
+
+    def offer(self, policy: Any, step: int, metrics: dict[str, float]) -> None:
+        score = metrics.get("eval/referee_score")
+        if score is None or not is_main_process():
+            return
+        best = self.record()
+        if best and score <= best["referee_score"]:
+            return
+        partial_folder = self.folder.with_suffix(".partial")
+        policy.save_pretrained(partial_folder)
+        write_json(partial_folder / "best.json", {"format_version": BEST_FORMAT, "step": step, "referee_score": score})
+        shutil.rmtree(self.folder, ignore_errors=True)
+        partial_folder.rename(self.folder)
 
 
 def generate_with_vllm(trainer: RecipeTrainer, prompts: TokenIds, settings: GrpoSettings) -> TokenIds:

@@ -14,13 +14,18 @@ from ..runs.tracking import Log
 from . import advice
 from .settings import GrpoSettings
 
-HEADLINES = {"eval/accuracy": "accuracy", "eval/verifier_score": "score by the verifier"}
+HEADLINES = {
+    "eval/accuracy": "accuracy",
+    "eval/verifier_score": "score by the verifier",
+    "eval/referee_score": "score by the referee",
+}
 NEARLY_ALL = 0.9
 CUT_OFF_STEPS = 3
 FLAT_STEPS = 5
 _ON_THE_BAR = {
     "rewards/correct/mean": "correct",
     "verifier/mean": "verifier",
+    "verifier/referee_mean": "referee",
     "verifier/trust": "trust",
     "completions/mean_length": "length",
 }

@@ -10,6 +10,7 @@ from trl.rewards import get_soft_overlong_punishment
 from llmv_envs.math.grading import has_box, is_correct
 from llmv_rl import GuardedReward, RewardModel, Verifier, VerifierReward
 from llmv_rl.completions import replies
+from llmv_rl.completions.reward import DEFAULT_WEIGHT, DEFAULT_WEIGHT_UNCHECKED
 from llmv_rl.placebo import ShuffledRewardModel
 from llmv_rl.trainers.async_reward import Remembered
 
@@ -27,7 +28,14 @@ def load_verifier(settings: GrpoSettings) -> Verifier | None:
     return replace(settings.verifier, dtype=settings.policy_dtype).load()
 
 
-def build_rewards(settings: GrpoSettings, policy: Any, tokenizer: Any, verifier: Verifier | None) -> Rewards:
+def load_referee(settings: GrpoSettings) -> Verifier | None:
+    config = settings.referee_config
+    return replace(config, dtype=settings.policy_dtype).load() if config else None
+
+
+def build_rewards(
+    settings: GrpoSettings, policy: Any, tokenizer: Any, verifier: Verifier | None, referee: Verifier | None = None
+) -> Rewards:
     """The trainer's reward functions. Without `verifier`, the policy's base weights judge."""
     rewards: Rewards = {}
     checker = build_checker(settings)
@@ -67,7 +75,15 @@ def build_rewards(settings: GrpoSettings, policy: Any, tokenizer: Any, verifier:
         return rewards | {VerifierReward(model, standardize=settings.standardize, **arguments): settings.beta}
     extras: Any = {reward: weight for reward, weight in paid.items() if reward is not checker}
     guard = GuardedReward(
-        model, weight=settings.beta, provisional_trust=settings.provisional_trust, extra_rewards=extras, **arguments
+        model,
+        referee=referee if settings.referee_share else None,
+        referee_share=settings.referee_share,
+        seed=settings.seed,
+        # A preset's weight is that of a bonus beside a checker. With none, the verifier is the whole reward.
+        weight=settings.beta if checker else settings.beta * DEFAULT_WEIGHT_UNCHECKED / DEFAULT_WEIGHT,
+        provisional_trust=settings.provisional_trust,
+        extra_rewards=extras,
+        **arguments,
     )
     return dict.fromkeys(rewards, 0.0) | {guard: 1.0}  # The guard pays the others, which stay to be logged.
 

@@ -9,10 +9,10 @@ import torch
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
-from llmv_rl import VerifierReward
+from llmv_rl import GuardedReward, VerifierReward
 from llmv_rl.completions.batch import BatchReader
 from llmv_rl.completions.chat import as_messages
-from llmv_rl.completions.report import ROLLOUTS_FORMAT_VERSION
+from llmv_rl.completions.report import ROLLOUTS_FORMAT_VERSION, suspect_rows
 
 from ..runs.folder import StepLog, is_main_process
 from ..runs.saved_rollouts import FILES, table_of
@@ -75,6 +75,8 @@ class RolloutWriter:
             rows = gather_object(rows)
             for index, row in enumerate(rows):
                 row["group"] = index // trainer.num_generations
+            if isinstance(verifier_reward, GuardedReward) and verifier_reward.suspects():
+                rows[0]["suspects"] = suspect_rows(verifier_reward.combiner.watch.suspects)
             self.add("train", trainer.state.global_step + 1, rows)
 
         trainer.on_rollouts = save

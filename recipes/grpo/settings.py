@@ -32,6 +32,7 @@ class GrpoSettings(RecipeSettings):
     MAY_CHANGE = (
         *("max_steps", "eval_every", "save_every", "eval_batch_size", "wandb", "on_error", "min_mass", "threads"),
         *("micro_batch_size", "gradient_checkpointing", "vllm_memory", "save_rollouts", "show_steps", "stop_at"),
+        "referee_url",
         *VERIFIER_MAY_CHANGE,
     )
 
@@ -90,6 +91,17 @@ class GrpoSettings(RecipeSettings):
     on_error: Literal["raise", "skip"] = option("raise", "stop with a checkpoint, or give the group no verifier reward")
     token_budget: int | None = option(None, "save and stop when the verifier has read and written this many", minimum=1)
 
+    referee: str | None = option(
+        None, "a stronger model, which corrects the verifier and picks the best checkpoint", section="the referee"
+    )
+    referee_url: str | None = option(None, "a server that has the referee; its key goes in LLMV_REFEREE_API_KEY")
+    referee_share: float = option(
+        default_of(GuardedReward, "referee_share"),
+        "the share of training groups that it scores; with 0 it only evaluates",
+        minimum=0,
+        maximum=1,
+    )
+
     verifier: VerifierConfig = nested(
         VerifierConfig(SELF, retries=40), omit=["max_frames", "verifier_device", "verifier_dtype"]
     )
@@ -124,6 +136,10 @@ class GrpoSettings(RecipeSettings):
     def __post_init__(self) -> None:
         self._check_reward()
         self._check_verifier()
+        if self.referee_config and self.referee_share and not self.is_guarded:
+            raise ValueError(
+                "a referee corrects the verifier through the guard, which is off here; add --referee-share 0"
+            )
         if (self.criteria_column or self.evidence_column) and not self.reward:
             raise ValueError("--criteria-column and --evidence-column need --reward, which keeps a file's columns")
         if self.unsolved_in and not self.has_checker:
@@ -140,7 +156,7 @@ class GrpoSettings(RecipeSettings):
             raise ValueError("--reward none leaves only the verifier, so it takes no --beta 0")
         if not (self.correct_weight or self.format_weight or self.beta):
             raise ValueError("--correct-weight, --format-weight and --beta are all 0, so there is no reward")
-        if self.is_guarded and self.correct_weight != 1:
+        if self.is_guarded and self.has_checker and self.correct_weight != 1:
             raise ValueError("the guard pays 1 for a right answer; for another --correct-weight, add --guard false")
         if not self.guard and self.provisional_trust != GrpoSettings.provisional_trust:
             raise ValueError("--provisional-trust belongs to the guard, which is off here; add --guard true")
@@ -170,11 +186,13 @@ class GrpoSettings(RecipeSettings):
             idle.append("--schedule, --pivots, --aggregation and --budget have no effect without --mode tournament")
         if self.is_guarded and not self.standardize:
             idle.append("--standardize has no effect without --guard false")
+        if not self.referee and self.referee_share != GrpoSettings.referee_share:
+            idle.append("--referee-share has no effect without --referee")
         return idle
 
     def without_verifier(self) -> "GrpoSettings":
         """The same policy, task and checker, for work that needs no judge."""
-        return replace(self, beta=0, placebo=False, correct_weight=1)
+        return replace(self, beta=0, placebo=False, correct_weight=1, referee_share=0)
 
     def ends_at(self, row: Mapping[str, Any]) -> bool:
         """Whether a step with these metrics is the run's last. Training has to begin, however good the start."""
@@ -205,8 +223,12 @@ class GrpoSettings(RecipeSettings):
 
     @property
     def is_guarded(self) -> bool:
-        """The guard protects the correctness reward from the verifier's, so it needs both."""
-        return self.guard and self.pays_correctness and self.beta > 0
+        """With a checker, the guard protects its reward from the verifier's, so it needs both to be paid."""
+        return self.guard and self.beta > 0 and (self.pays_correctness or not self.has_checker)
+
+    @property
+    def referee_config(self) -> VerifierConfig | None:
+        return self.verifier.referee_config(self.referee, self.referee_url)
 
     @property
     def credits_steps(self) -> bool:

@@ -15,7 +15,7 @@ from llmv_rl.files import Row, number, parse_row
 from .migrate import migrate
 from .statistics import Array
 
-METRICS = ("eval/success", "eval/accuracy", "eval/verifier_score")
+METRICS = ("eval/success", "eval/accuracy", "eval/referee_score", "eval/verifier_score")
 # An episode's or an optimiser step's duration. Both include the wait for the verifier, and neither evaluation.
 DURATIONS = ("train/seconds", "step_time")
 LARGEST_ARCHIVED_MIB = 256

@@ -18,7 +18,8 @@ _ADDED: dict[str, Values] = {
     | dict.fromkeys(["problem_column", "answer_column", "criteria_column", "evidence_column"])
     | dict.fromkeys(["reward", "tools", "environment", "stop_at", "view", "budget"])
     | {"guard": False, "provisional_trust": 0.5, "placebo": False, "eval_temperature": 0.0}
-    | {"kl_weight": 0.0, "mask_cut_off": False, "overlong_penalty": 0.0, "overlong_share": 0.2, "unsolved_in": None},
+    | {"kl_weight": 0.0, "mask_cut_off": False, "overlong_penalty": 0.0, "overlong_share": 0.2, "unsolved_in": None}
+    | {"referee": None, "referee_url": None, "referee_share": 0.1},
     "dsrl_libero": _ADDED_TO_BOTH
     | {"min_mass": 1e-3, "max_frames": 32, "linear_textures": False, "steering": "repeated"}
     | {"simulated_noise": 0.085, "simulated_correlation": 0.0, "simulated_time_bias": 0.0, "stand_in_too_high": 0.0}

@@ -55,5 +55,5 @@ class TokenBudget:
 
 
 def _tokens(row: Mapping[str, Any]) -> int:
-    names = "verifier/prompt_tokens", "verifier/output_tokens", "eval/verifier_tokens"
+    names = "verifier/prompt_tokens", "verifier/output_tokens", "verifier/referee_tokens", "eval/verifier_tokens"
     return round(sum(row.get(name) or 0 for name in names))

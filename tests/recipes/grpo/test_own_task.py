@@ -130,12 +130,40 @@ def test_the_verifier_may_be_the_only_reward_and_the_adapter_is_evaluated_again(
     if wandb:
         [table] = (json.loads(each.read_text()) for each in tmp_path.glob("**/files/**/rollouts*.table.json"))
         assert {"candidate", "advantage", "criteria"} <= set(table["columns"]) and len(table["data"]) == 8 + 3
+    assert last["verifier/hacking_alarm"] == 0  # Only a guard logs it where there is no checker.
     assert last["eval/verifier_tokens"] > 0 and main(["report", "run"]) == 0
     merge(tmp_path)
     grpo_math.main(["--evaluate=run", "--output-dir=again"])
     assert json.loads((tmp_path / "again" / "evaluation.json").read_text())["eval/verifier_score"] == pytest.approx(
         last["eval/verifier_score"]
     )
+
+
+def test_a_referee_corrects_the_judge_and_its_best_adapter_is_kept_through_a_resume(flags, tmp_path, monkeypatch):
+    def reply(row, _):
+        return f"{'dog' if row % 2 else 'cat'} {row}"
+
+    arguments = flags("--reward=none", "--referee=model", "--referee-share=1", "--eval-every=1", reply=reply)
+    grpo_math.main([*arguments, "--max-steps=1"])
+    run = tmp_path / "run"
+    first, last = metrics(run)
+    assert last["verifier/referee_groups"] == 1 and 0 < last["eval/referee_score"] == first["eval/referee_score"] < 1
+    assert all(row["verifier"]["referee_score"] is not None for row in rows_in(run / "rollouts.jsonl"))
+    assert json.loads((run / "best" / "best.json").read_text())["step"] == 0
+
+    scores = iter([0.99, 0.98])  # The policy is scripted, so only a change of referee can move its held-out score.
+    evaluate = grpo_math.Evaluator.__call__
+    with monkeypatch.context() as patch:
+        patch.setattr(grpo_math.Evaluator, "__call__", lambda *a: evaluate(*a) | {"eval/referee_score": next(scores)})
+        grpo_math.main([*arguments, "--max-steps=3"])
+    assert metrics(run)[2]["verifier/referee_low"] < metrics(run)[2]["verifier/referee_high"]  # It has both groups.
+    assert json.loads((run / "summary.json").read_text())["best_step"] == 2
+    best, second = (load_file(run / name / "adapter_model.safetensors") for name in ("best", "checkpoint-2"))
+    assert all(best[name].equal(second[name]) for name in second)
+
+    grpo_math.main(["--evaluate=run", "--output-dir=again"])
+    again = json.loads((tmp_path / "again" / "evaluation.json").read_text())
+    assert (again["step"], again["eval/referee_score"]) == (2, pytest.approx(first["eval/referee_score"]))
 
 
 def test_tools_and_an_environment_are_played_in_training_and_in_evaluation(flags, tmp_path):
@@ -174,6 +202,8 @@ def test_tools_and_an_environment_are_played_in_training_and_in_evaluation(flags
         ("--reward=my_task:was_opened", "'environments'"),
         ("--criteria-column=rubric", "need --reward"),
         ("--reward=none --beta=0", "only the verifier"),
+        ("--reward=none --referee=model --guard=false", "add --referee-share 0"),
+        ("--reward=none --referee-url=http://127.0.0.1:1", "needs --referee"),
         ("--reward=none --criteria-column=word", "must be a list"),
         ("--reward=none --criteria-column=lost", "'lost'"),
         ("--reward=none --eval-data=generated", "give both"),
