@@ -61,7 +61,8 @@ class Evaluator:
         if verifier_reward and (writer or not self._checker):
             on_error = "skip" if self._checker else settings.on_error  # An explanation is no reason to stop a run.
             model = RewardModel(judge_of(verifier_reward), "outcome", on_error=on_error)
-            self._judge = VerifierReward(model, gather=False, **judge_context(settings))
+            # Under the training reward's name it would take that reward's place in the log and in the checkpoints.
+            self._judge = VerifierReward(model, gather=False, name="held_out", **judge_context(settings))
 
     def __call__(self, step: int) -> dict[str, float]:
         ranks = Ranks(gather=True)
@@ -97,7 +98,7 @@ class Evaluator:
             first = {name: value[:to_explain] if isinstance(value, list) else value for name, value in batch.items()}
             self._judge(**first, group_ids=range(len(first["prompts"])))
             explanations = self._judge.explanations()
-            tokens = self._judge.metrics["verifier/prompt_tokens"] + self._judge.metrics["verifier/output_tokens"]
+            tokens = self._judge.metrics["held_out/prompt_tokens"] + self._judge.metrics["held_out/output_tokens"]
         for index, row in enumerate(rows):
             why = explanations[index] if index < len(explanations) else None
             cut_off = batch["completion_ids"][index][-1] not in self._stop_ids
