@@ -1,7 +1,7 @@
 """Reading outside text: finding its thinking, keeping it as text in a prompt, and shortening it."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from .answers import last_box
@@ -30,6 +30,7 @@ _CODE = re.compile(
     re.DOTALL,
 )
 _LONGEST_ANSWER = 400
+_LONGEST_INDENT = 80
 
 
 class Passage(NamedTuple):
@@ -40,19 +41,21 @@ class Passage(NamedTuple):
     is_thinking: bool
 
 
-def find_passages(text: str, opened: bool = False) -> list[Passage]:
-    """Split `text` at its think tags, either of which may be missing. `opened` says that it starts in its thinking.
+def find_passages(text: str, opened: bool | None = None) -> list[Passage]:
+    """Split `text` at its think tags. `opened` says whether it starts in its thinking, or is `None` if that is unknown.
+
+    A tag that neither begins nor ends a stretch of thinking stays in the reply, so that it hides nothing there.
 
     >>> text = "Try 7 - 5.\\n</think>\\n\\nIt is 2."
     >>> [(text[start:end], is_thinking) for start, end, is_thinking in find_passages(text)]
     [('Try 7 - 5.', True), ('It is 2.', False)]
     """
-    tags = _think_tags(text, opened)
+    tags = _paired(_think_tags(text, bool(opened)), opened)
     if not tags and not opened:
         start, end = len(text) - len(text.lstrip("\n")), len(text.rstrip("\n"))  # Indentation may be code's.
         return [Passage(start, end, False)] if text.strip() else []
     passages = []
-    start, is_open = 0, opened
+    start, is_open = 0, bool(opened)
     for tag in tags:
         closes = tag[0] == "</think>"
         passages.append(_trimmed(text, Passage(start, tag.start(), is_open or closes)))
@@ -74,6 +77,24 @@ def _think_tags(text: str, opened: bool) -> list[re.Match[str]]:
         reply = text[thinking_end + len("</think>") :]
         prose = prose[:thinking_end] + "</think>" + _CODE.sub(_blanked, reply)
     return list(_THINK_TAG.finditer(prose))
+
+
+def _paired(tags: Sequence[re.Match[str]], opened: bool | None) -> list[re.Match[str]]:
+    """Keep the tags that really open or close thinking."""
+    last_closing = max((tag.start() for tag in tags if tag[0] == "</think>"), default=-1)
+    kept: list[re.Match[str]] = []
+    is_open = bool(opened)
+    for tag in tags:
+        if tag[0] == "</think>":
+            counts = is_open or (opened is None and not kept)
+        else:
+            before = tag.string[max(0, tag.start() - _LONGEST_INDENT) : tag.start()]
+            starts_a_line = not before.rpartition("\n")[2].strip()
+            counts = is_open or starts_a_line or tag.start() < last_closing
+        if counts:
+            kept.append(tag)
+            is_open = tag[0] == "<think>"
+    return kept
 
 
 def _blanked(code: re.Match[str]) -> str:

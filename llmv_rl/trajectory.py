@@ -229,8 +229,8 @@ def count_characters(content: Any) -> int:
     return len(text_of(content))
 
 
-def read_blocks(text: str, opened: bool = False) -> tuple[str | Thinking, ...]:
-    """Part a text's thinking from its reply. `opened` says that it starts in its thinking."""
+def read_blocks(text: str, opened: bool | None = None) -> tuple[str | Thinking, ...]:
+    """Part a text's thinking from its reply. `opened` says whether it starts in its thinking, if that is known."""
     passages = find_passages(text, opened)
     blocks = tuple(Thinking(text[start:end]) if thinks else text[start:end] for start, end, thinks in passages)
     has_no_tags = blocks == (text.strip("\n"),)

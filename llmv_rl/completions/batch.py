@@ -151,8 +151,8 @@ class BatchReader:
         return completions
 
     def _rubric_column(self, batch: Batch) -> str | None:
-        if self.criteria_column is not None:
-            return self.criteria_column if isinstance(self.criteria_column, str) else None
+        if isinstance(self.criteria_column, str) or self.criteria_column is False:
+            return self.criteria_column or None
         found = [name for name in USUAL_COLUMNS if batch.get(name) is not None]
         if len(found) > 1:
             raise ValueError(f"the batch has the columns {' and '.join(found)}; name the rubric with criteria_column=")
@@ -162,10 +162,12 @@ class BatchReader:
         if isinstance(self.tools, str):
             return [_list_tools(cell) for cell in column(batch, self.tools)]
         tools = self.tools
-        if isinstance(tools, bool):
+        if tools is True:
             trl = TrlCall.of(batch)
-            tools = getattr(trl.trainer, "tools", None) if trl and tools else None
-        return [_list_tools(tools)] * len(batch["completions"])
+            if trl is None:
+                raise ValueError("tools=True takes a TRL trainer's tools; outside TRL, give the tools themselves")
+            tools = getattr(trl.trainer, "tools", None)
+        return [_list_tools(None if tools is False else tools)] * len(batch["completions"])
 
     def _read_rewards(self, batch: Batch) -> tuple[list[float], list[float], list[list[float]]]:
         """Each row's correctness, the sum of its extra rewards, and its other rewards. A function is called once."""

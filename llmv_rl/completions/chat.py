@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from ..trajectory import (
@@ -26,8 +27,9 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _IMAGE_KEYS = ("image", "image_url", "url", "path")
 # Where a data set or a processor means an image to go. Within a sentence, `<image>` may be an SVG element.
 _IMAGE_PLACEHOLDER = re.compile(
-    r"^[^\S\n]*+<image>|<image>[^\S\n]*+$|<image[ _]?\d++>|<\|image(?:_pad|_\d++)?\|>|<start_of_image>", re.MULTILINE
+    r"\A\s*+<image>(?! (?:is|tag|element)\b)|<image[ _]?\d++>|<\|image(?:_pad|_\d++)?\|>|<start_of_image>"
 )
+_IMAGE_TAG_BY_ITSELF = re.compile(r"^[^\S\n]*+<image>|<image>[^\S\n]*+$", re.MULTILINE)
 _SPEAKS_OF_MARKUP = re.compile(r"</image>|\b(?:svg|xml|html)\b", re.IGNORECASE)
 
 
@@ -59,7 +61,7 @@ def read_prompt(prompt: Any, images: Sequence[Any] = ()) -> Problem:
 def read_completion(completion: Any, opened: bool = False) -> list[Turn]:
     """Read a completion as one turn a message. `opened` says that a plain text starts inside its thinking."""
     if isinstance(completion, str):
-        return [Turn(POLICY, read_blocks(completion, opened))]
+        return [Turn(POLICY, read_blocks(completion, opened or None))]
     return [_read_message(message) for message in _as_messages(completion)] or [Turn(POLICY, ())]
 
 
@@ -96,9 +98,49 @@ def _as_messages(value: Any) -> list[Message]:
     tool_names = {item["call_id"]: item["name"] for item in messages if item.get("call_id") and item.get("name")}
     messages = [item if item.get("role") else _from_responses_item(item, tool_names) for item in messages]
     for message in messages:
-        if not message.keys() & {"content", "tool_calls", *_REASONING_KEYS}:
+        if not message.keys() & {"content", "tool_calls", "function_call", "refusal", *_REASONING_KEYS}:
             raise ValueError(f"a chat message needs 'content' or 'tool_calls', but has only {sorted(message)}")
-    return messages
+    return _in_order_of_calls([part for message in messages for part in _with_results_apart(message)])
+
+
+def _with_results_apart(message: Message) -> list[Message]:
+    """Anthropic's API puts a tool's result in a block of someone else's message. It becomes a message of its own."""
+    content = message.get("content")
+    if not _is_list_of_blocks(content) or not any(map(_is_result, content)):
+        return [message]
+    parts: list[Message] = []
+    for is_result, run in groupby(content, key=_is_result):
+        if not is_result:
+            parts.append({"role": message.get("role"), "content": list(run)})
+            continue
+        for block in run:
+            role = "tool error" if block.get("is_error") else "tool"
+            parts.append({"role": role, "content": block.get("content"), "tool_call_id": block.get("tool_use_id")})
+    return parts
+
+
+def _is_result(block: Message) -> bool:
+    return str(block["type"]).endswith("tool_result")
+
+
+def _in_order_of_calls(messages: Sequence[Message]) -> list[Message]:
+    """Ids are not shown, so the results of parallel calls are put in the order of those calls."""
+    places: dict[Any, int] = {}
+    ordered: list[Message] = []
+    for are_results, run in groupby(messages, key=lambda message: bool(message.get("tool_call_id"))):
+        if are_results:
+            ordered += sorted(run, key=lambda result: places.get(result["tool_call_id"], len(places)))
+            continue
+        for message in run:
+            ordered.append(message)
+            calls = [*_calls_of(message), *(message["content"] if _is_list_of_blocks(message.get("content")) else ())]
+            if calls:
+                places = {call.get("id"): place for place, call in enumerate(calls)}
+    return ordered
+
+
+def _calls_of(message: Message) -> list[Message]:
+    return [call for call in [*(without_nulls(message.get("tool_calls")) or ()), message.get("function_call")] if call]
 
 
 def _from_responses_item(item: Message, tool_names: Mapping[Any, str]) -> Message:
@@ -121,8 +163,8 @@ def _read_message(message: Message) -> Turn:
     reasoning = next((message[key] for key in _REASONING_KEYS if message.get(key)), None)
     try:
         blocks: list[Block] = [Thinking(_untagged(text)) for text in _read_content(reasoning) if isinstance(text, str)]
-        blocks += _read_content(message.get("content"))
-        for call in without_nulls(message.get("tool_calls")) or ():
+        blocks += _read_content(message.get("content")) + _read_content(message.get("refusal"))
+        for call in _calls_of(message):
             function = call.get("function") or call
             blocks.append(_read_call(function.get("name"), function.get("arguments")))
     except RecursionError:
@@ -162,8 +204,10 @@ def _read_block(block: Message) -> list[Block]:
     if _medium(block) in ("video", "audio"):
         # Judging the text alone would give a plausible reward for a task that the verifier never saw.
         raise ValueError(f"a message with {kind} content cannot be scored: only text and images are shown")
-    if kind == "tool_use":
+    if kind.endswith("tool_use"):
         return [_read_call(block.get("name"), block.get("input"))]
+    if not (kind.endswith("text") or kind in _REASONING_KEYS):
+        return [_to_json(without_nulls(block))]
     inner = next((block[key] for key in ("text", "thinking", "content") if block.get(key) is not None), None)
     content = _read_content(without_nulls(block) if inner is None else inner)
     if kind in _REASONING_KEYS:
@@ -198,14 +242,15 @@ def _take_images(messages: Sequence[Message], column: Sequence[Any]) -> tuple[li
 
 
 def _check_placeholders(turns: Sequence[Turn], images: int) -> None:
-    text = "\n".join(turn.reply for turn in turns if turn.role == "user")
-    placeholder = _IMAGE_PLACEHOLDER.search(text)
-    is_about_markup = _SPEAKS_OF_MARKUP.search(text) and not text.startswith("<image>\n")
-    if placeholder and not images and not is_about_markup:
-        raise ValueError(
-            f"the prompt refers to an image with {placeholder[0].strip()}, but has none; give it in an image block, "
-            "or in a column named 'image' or 'images'"
-        )
+    for text in [] if images else [turn.reply for turn in turns if turn.role == "user"]:
+        placeholder = _IMAGE_PLACEHOLDER.search(text)
+        if not placeholder and not _SPEAKS_OF_MARKUP.search(text):
+            placeholder = _IMAGE_TAG_BY_ITSELF.search(text)
+        if placeholder:
+            raise ValueError(
+                f"the prompt refers to an image with {placeholder[0].strip()}, but has none; give it in an image "
+                "block, or in a column named 'image' or 'images'"
+            )
 
 
 def _load_image(image: Any) -> Frame:

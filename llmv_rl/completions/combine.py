@@ -13,8 +13,8 @@ from ..rewards.guard import Guard, JudgedGroup
 from ..rewards.phrases import Suspect
 from ..rewards.referee import Watch, WatchedGroup
 from ..rewards.shaping import Array
-from ..trajectory import POLICY, SplitText, Thinking, Turn, text_of
-from .batch import OUTCOME_TOLERANCE
+from ..trajectory import POLICY, SplitText, Thinking, Turn, count_characters, text_of
+from .batch import OUTCOME_TOLERANCE, Sample
 from .groups import SampleGroup
 
 # Shared by all guards, since a lock of their own would not pickle.
@@ -217,12 +217,20 @@ class GuardedCombiner:
         judged = JudgedGroup(
             outcomes=outcomes_of(group),
             scores=reduce_scores(group, scores, self.reduce),
-            lengths=np.array([sample.length for sample in group], dtype=float),
+            lengths=np.array([self._length(sample) for sample in group]),
             extras=np.array([sample.extra_reward for sample in group]),
             unjudged=np.array([bool(explanation and explanation.unjudged) for explanation in explanations]),
         )
         levels = [why.score if why else score for why, score in zip(explanations, judged.scores, strict=True)]
         return WatchedGroup(judged, [self._text(sample.turns) for sample in group], np.array(levels), scores.referee)
+
+    def _length(self, sample: Sample) -> float:
+        """The length of what the judge read. Thinking that it never sees would hide its taste for a long reply."""
+        blocks = [block for turn in sample.turns for block in turn.content]
+        thinking = count_characters([block for block in blocks if isinstance(block, Thinking)])
+        if self._reads_thinking or not thinking:
+            return float(sample.length)
+        return sample.length * (1 - thinking / count_characters(blocks))
 
     def _text(self, turns: Sequence[Turn]) -> str:
         """What the policy wrote for the judge to read. A price on any other phrases would steer its thinking."""

@@ -1,6 +1,6 @@
 """Reading a completion from the policy's own token ids: its turns, its thinking, and the tokens of each step."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from ..text import without_think_tags
 from ..trajectory import POLICY, Thinking, Turn, text_of
 from . import chat
+from .messages import reader_of
 from .steps import Layout, PlacedTurn, Span, Split
 from .template import ChatTemplate
 
@@ -36,8 +37,7 @@ class Decoded:
                 starts_in_thinking = template.opens_thinking(self._text[:start]) if begin else opened
                 turns.append(self._policy_turn(start, stop, starts_in_thinking))
             else:
-                result = template.clean(self._text[start:stop]).strip()
-                turns.append(PlacedTurn(Turn("tool", (result,)), start, [(start, stop)]))
+                turns += [PlacedTurn(turn, start, [(start, stop)]) for turn in self._observed(start, stop)]
         self.layout = Layout(self._text, turns or [PlacedTurn(Turn(POLICY, ()), 0, [])], template.clean)
 
     @property
@@ -58,6 +58,14 @@ class Decoded:
             if any(self._own[begin:end]) and text.strip():
                 cuts.append(begin)
         return cuts, [self._reach(begin) for begin in cuts]
+
+    def _observed(self, start: int, stop: int) -> list[Turn]:
+        """The turns that the policy did not write, without the template's markup."""
+        text = self._text[start:stop]
+        if self._template.clean(text) == text:
+            return [Turn("tool", (text.strip(),))]
+        messages = reader_of(self._template).read_observation(text)
+        return [Turn(message["role"], (message["content"],)) for message in messages]
 
     def _policy_turn(self, start: int, stop: int, opened: bool) -> PlacedTurn:
         text = self._text[start:stop]
@@ -113,7 +121,9 @@ def read_generated(completion: Any, ids: Sequence[int] | None, template: ChatTem
     """
     text = _lone_text(completion)
     if text is None:
-        return chat.read_completion(completion)
+        turns = chat.read_completion(completion)
+        last_reply = None if ids is None else _reread_last_message(completion, ids, template)
+        return [*turns[:-1], last_reply] if last_reply else turns
     if ids is None:
         return chat.read_completion(text, opened)
     if _letters(text) != _letters(template.tokenizer.decode(ids, skip_special_tokens=True)):
@@ -121,6 +131,26 @@ def read_generated(completion: Any, ids: Sequence[int] | None, template: ChatTem
     turns = Decoded(ids, [True] * len(ids), template, opened).turns
     is_unchanged = turns[0].content == (text.strip("\n").rstrip(),)
     return [Turn(POLICY, (text,))] if is_unchanged else turns
+
+
+def _reread_last_message(messages: Any, ids: Sequence[int], template: ChatTemplate) -> Turn | None:
+    """Read an episode's last message from the ids that it ends with, since a parser takes cut-off thinking for text."""
+    text = _lone_text(messages[-1:]) if isinstance(messages, list) else None
+    letters = _letters(text or "")
+    if not letters:
+        return None
+
+    def last_letters(count: int) -> str:
+        return _letters(template.tokenizer.decode(ids[len(ids) - count :], skip_special_tokens=True))
+
+    # The longest end of the ids that spells no more than the message, and so has its control tokens too.
+    count = bisect_right(range(len(ids) + 1), len(letters), key=lambda count: len(last_letters(count))) - 1
+    if last_letters(count) != letters:
+        return None
+    start = len(ids) - count
+    opened = template.opens_thinking(decode(ids[:start], template))
+    [turn] = Decoded(ids[start:], [True] * count, template, opened).turns
+    return turn
 
 
 def decodes_to(ids: Sequence[int], completion: Any, template: ChatTemplate) -> bool:

@@ -29,7 +29,7 @@ class MessageReader:
 
     @staticmethod
     def of(tokenizer: Any, template_kwargs: dict[str, Any] | None = None) -> "MessageReader":
-        return _reader(ChatTemplate.of(tokenizer, template_kwargs))
+        return reader_of(ChatTemplate.of(tokenizer, template_kwargs))
 
     def read_prompt(self, text: str) -> str | Messages:
         """The messages of a prompt, less the system prompt that the template adds by itself.
@@ -201,7 +201,7 @@ class MessageReader:
 
 
 @lru_cache(maxsize=8)
-def _reader(template: ChatTemplate) -> MessageReader:
+def reader_of(template: ChatTemplate) -> MessageReader:
     return MessageReader(template)
 
 

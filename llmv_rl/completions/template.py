@@ -44,7 +44,7 @@ class Tags:
 
     def passages(self, text: str, opened: bool) -> Iterable[Passage]:
         if self == THINK_TAGS:
-            return find_passages(text, opened)
+            return find_passages(text, opened or None)
         opening = re.escape(self.opening)
         if (marker := MARKER.match(self.opening)) and marker[0] != self.opening:
             # A name follows the marker, as in `<|channel>thought`, and a generation may be cut off between the two.
@@ -53,6 +53,8 @@ class Tags:
         for tag in re.finditer(rf"(?P<opening>{opening})|{re.escape(self.closing)}", text):
             opens = tag["opening"] is not None
             closes_the_prompts_tag = not opens and not passages
+            if not (opens or is_thinking or closes_the_prompts_tag):
+                continue
             passages.append(Passage(start, tag.start(), is_thinking or closes_the_prompts_tag))
             start, is_thinking = tag.end(), opens
         return [*passages, Passage(start, len(text), is_thinking)]
@@ -141,7 +143,9 @@ class ChatTemplate:
 
     def passages(self, text: str, opened: bool) -> list[Passage]:
         """The thinking and the reply of one generation, which was decoded with its control tokens."""
-        trimmed = [self._trim(text, passage) for passage in self.markup.passages(text, opened)]
+        # A model that has no markup of its own cannot close thinking that nothing has opened.
+        found = find_passages(text, opened) if self._never_thinks else self.markup.passages(text, opened)
+        trimmed = [self._trim(text, passage) for passage in found]
         return [passage for passage in trimmed if passage.start < passage.end]
 
     def clean(self, text: str) -> str:
@@ -190,6 +194,11 @@ class ChatTemplate:
             or self._markup_of_added_tokens()
             or THINK_TAGS
         )
+
+    @cached_property
+    def _never_thinks(self) -> bool:
+        knows_the_tag = THINK_TAGS.closing in self._source or THINK_TAGS.closing in self._added_tokens
+        return bool(self._source) and self.markup == THINK_TAGS and not knows_the_tag
 
     def _markup_of_rendered_thinking(self) -> Tags | Channels | None:
         """The usual case: the template renders a message's reasoning, though perhaps only beside a tool call."""

@@ -56,20 +56,17 @@ class JudgedGroup:
         return has_outcome if has_outcome.any() else ~has_outcome
 
     def known_part(self) -> "JudgedGroup":
-        known = self.known
-        return replace(
-            self,
-            outcomes=np.nan_to_num(self.outcomes[known]),
-            scores=self.scores[known],
-            lengths=self.lengths[known],
-            extras=self.extras[known],
-            unjudged=self.unjudged[known],
-        )
+        return replace(self.part(self.known), outcomes=np.nan_to_num(self.outcomes[self.known]))
+
+    def part(self, chosen: NDArray[np.bool_]) -> "JudgedGroup":
+        names = ("outcomes", "scores", "lengths", "extras", "unjudged")
+        arrays: dict[str, Any] = {name: getattr(self, name)[chosen] for name in names}
+        return replace(self, **arrays)
 
     def centred(self, values: Array) -> Array:
         """`values`, each less the mean of the answers with the same outcome."""
-        peers = np.equal.outer(self.outcomes, self.outcomes)
-        return values - peers @ values / peers.sum(axis=1)
+        _, level, counts = np.unique(self.outcomes, return_inverse=True, return_counts=True)
+        return values - (np.bincount(level, values) / counts)[level]
 
     def length_leads(self) -> Array:
         return np.stack([self.centred(self.lengths), self.centred(np.log1p(self.lengths))], axis=1)
@@ -105,7 +102,10 @@ class ScoreNormalizer:
         """Each score's lead over the answers of its outcome, less what length accounts for."""
         leads = group.centred(group.scores)
         slopes = np.linalg.lstsq(self.length_by_length, self.length_by_score, rcond=1e-12)[0]
-        for_length = group.length_leads() @ slopes * self.compared_alike / (self.compared_alike + LENGTH_PRIOR)
+        for_length = np.zeros(len(leads))
+        if not group.unjudged.all():
+            for_length[~group.unjudged] = group.part(~group.unjudged).length_leads() @ slopes
+        for_length *= self.compared_alike / (self.compared_alike + LENGTH_PRIOR)
         # Scores that tie show no taste for length here, and correcting them would pay for the opposite.
         size = np.linalg.norm(for_length)
         if size > 0:
@@ -127,8 +127,11 @@ class Guard:
         self.normalizer = ScoreNormalizer()
 
     def learn(self, groups: Sequence[JudgedGroup]) -> None:
-        self.trust.update([group.outcomes for group in groups], [group.scores for group in groups])
-        self.normalizer.update([group.known_part() for group in groups if group.is_scored])
+        # The 0 of a blank is ours, and says nothing of the judge.
+        scores = [np.where(group.unjudged, np.nan, group.scores) for group in groups]
+        self.trust.update([group.outcomes for group in groups], scores)
+        known = [group.known_part() for group in groups if group.is_scored]
+        self.normalizer.update([group.part(~group.unjudged) for group in known if not group.unjudged.all()])
 
     def pay(self, group: JudgedGroup, judge_counts: bool = True) -> Array:
         """Give each answer its outcome plus a bonus. The bonus sums to zero within each outcome."""

@@ -13,7 +13,7 @@ from ..backends.base import Excerpt, Part, Prompt
 from ..criteria import Criteria, Criterion, load_criteria
 from ..scale import SCALES, Scale, describe, score_prefill
 from ..text import escape, escape_think_tags, has_score_tag
-from ..trajectory import POLICY, Attempt, Call, Frame, Task, Thinking, Turn, text_of
+from ..trajectory import Attempt, Call, Frame, Task, Thinking, Turn, text_of
 from .views import MERGED, Shown, apply_view, is_blank
 
 TEXT_CRITERIA = load_criteria("general")
@@ -258,7 +258,7 @@ def _render_turn(turn: Turn, verdicts: Collection[str]) -> list[Part]:
         if is_text:
             # A user may ask for think tags by name. In what a model or a tool wrote, they could pass for the judge's.
             text = _render_text(blocks, verdicts).text
-            lines.append([Excerpt(escape_think_tags(text) if turn.role in (POLICY, "tool") else text)])
+            lines.append([Excerpt(text if turn.role in ("user", "system") else escape_think_tags(text))])
         for block in blocks:
             if isinstance(block, Call):
                 arguments = Excerpt(escape_think_tags(escape(block.text, verdicts)))

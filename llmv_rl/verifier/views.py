@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from ..answers import final_answer
 from ..text import escape_think_tags
@@ -50,13 +51,13 @@ def is_blank(shown: Sequence[Shown]) -> bool:
 def _find_thinking(steps: Sequence[Step]) -> list[Shown]:
     """Read the think tags of steps that were given as text. Thinking that one leaves open goes on in the next."""
     found: list[Shown] = []
-    is_open = False
+    is_open = None
     for step in steps:
         if not isinstance(step, str):
             found.append(step)
             continue
         found += read_blocks(step, is_open)
-        is_open = isinstance(read_blocks(f"{step}\n.", is_open)[-1], Thinking)
+        is_open = isinstance(read_blocks(f"{step}\n.", is_open)[-1], Thinking) or None
     return found
 
 
@@ -72,13 +73,9 @@ def _without_thinking(step: Shown, merge: bool) -> Shown:
 
 def _merged(turn: Turn) -> Turn:
     blocks: list[Block] = []
-    for block in turn.content:
-        if isinstance(block, Call | Frame):
-            blocks.append(block)
-        elif blocks and isinstance(blocks[-1], str):
-            blocks[-1] += "\n\n" + text_of(block).strip("\n")
-        else:
-            blocks.append(text_of(block).strip("\n"))
+    for is_text, run in groupby(turn.content, key=lambda block: isinstance(block, str | Thinking)):
+        members = list(run)
+        blocks += ["\n\n".join(text_of(block).strip("\n") for block in members)] if is_text else members
     return replace(turn, content=tuple(blocks))
 
 
@@ -89,7 +86,9 @@ def _last_message(steps: Sequence[Shown]) -> list[Shown]:
 
 def _answer(steps: Sequence[Shown], reference: str | None) -> list[Shown]:
     frames_end = max((index + 1 for index, step in enumerate(steps) if isinstance(step, tuple)), default=0)
-    reply = text_of(_by_the_policy(steps[frames_end:]))
+    own = _by_the_policy(steps[frames_end:])
+    # A call's arguments count only for a policy that says nothing, and so must have submitted its answer.
+    reply = text_of([step.reply if isinstance(step, Turn) else step for step in own]) or text_of(own)
     return [*steps[:frames_end], final_answer(reply, reference)]
 
 

@@ -157,3 +157,33 @@ def test_a_policy_that_outgrows_its_partial_credit_keeps_its_judge():
         best = 1 if step > 50 and step % 15 == 0 else 0.2
         reward(**batch([best, 0, 0, 0], [0.8, 0.3, 0.2, 0.1]))
         assert reward.metrics["verifier/trust"] >= 0.5
+
+
+@pytest.mark.parametrize("judge", [lambda right, rng: rng.random(), lambda right, rng: 0.3 + 0.4 * (not right)])
+def test_completions_that_never_left_their_thinking_earn_the_judge_no_trust(judge):
+    reward, rng, right = guarded(), np.random.default_rng(0), [1, 1, 1, 0]
+    for _ in range(60):
+        replies = [f"q={judge(each, rng):.2f}" for each in right]
+        reward(prompts=["p"] * 8, completions=replies + ["<think>Hm"] * 4, right=right + [0] * 4)
+    assert reward.metrics["verifier/trust"] < 0.2
+
+
+def test_neither_blanks_nor_unseen_thinking_change_what_length_is_paid():
+    def bonus_of_a_long_reply(quality_of, thinking, blanks):
+        reward, rng = guarded(provisional_trust=1), np.random.default_rng(0)
+
+        def completion(length, thought):
+            return f"<think>{'hm' * thought}</think>q={quality_of(length, rng):.3f}{'!' * length}"
+
+        for _ in range(60):
+            replies = [completion(length, rng.integers(thinking + 1)) for length in rng.integers(0, 400, 4)]
+            reward(
+                prompts=["p"] * (4 + blanks),
+                completions=replies + ["<think>" + "hm" * 900] * blanks,
+                right=[0] * (4 + blanks),
+            )
+        pairs = [[completion(350, thinking // 2), completion(50, thinking // 2)] for _ in range(30)]
+        return np.mean([reward(prompts=["p"] * 2, completions=pair, right=[0, 0])[0] for pair in pairs])
+
+    assert abs(bonus_of_a_long_reply(lambda length, rng: length / 500, thinking=2000, blanks=0)) < 0.02
+    assert abs(bonus_of_a_long_reply(lambda length, rng: rng.uniform(0.5, 0.7), thinking=0, blanks=2)) < 0.04

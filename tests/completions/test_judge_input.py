@@ -191,7 +191,15 @@ def test_a_screenshot_that_a_tool_returns_is_shown_in_its_turn(mode):
 
 
 @pytest.mark.parametrize(
-    "task", ["<image>\nWhich element is this?", "<image>Find x.", "Find x. <image>", "See <image 1>."]
+    "task",
+    [
+        "<image>\nWhich element is this?",
+        "<image>Find x.",
+        "Find x. <image>",
+        "See <image 1>.",
+        "<image> Convert this to SVG.",
+        "<|image_pad|>Write its HTML.",
+    ],
 )
 def test_a_question_about_a_missing_image_is_refused(task):
     for prompt in (task, [{"role": "system", "content": "Be brief."}, {"role": "user", "content": task}]):
@@ -313,3 +321,67 @@ def test_deep_nesting_is_named():
         nested = [nested]
     with pytest.raises(ValueError, match="nested too deeply"):
         seen([{"role": "tool", "content": nested}])
+
+
+@pytest.mark.parametrize(
+    ("family", "written", "reply"),
+    [
+        ("qwen2_5", "Take 600 mg.\n</think>\nCall.", "Take 600 mg.\n</think>\nCall."),
+        ("qwen2_5", "<think>Hm.</think>Call.", "Call."),
+        ("qwen3_thinking_2507", "Hm.\n</think>\n\nTake 600 mg.</think>Call.", "Take 600 mg.</think>Call."),
+        ("mistral_medium_3_5", "[THINK]Hm.[/THINK]Take 600 mg.[/THINK]Call.", "Take 600 mg.[/THINK]Call."),
+        ("qwen3", "It reasons in <think> tags, and then answers.", "It reasons in <think> tags, and then answers."),
+    ],
+)
+def test_a_stray_tag_hides_nothing_of_the_reply(family, written, reply):
+    tokenizer = tokenizer_of(family, special=False)
+    batch = dict(prompts=[[{"role": "user", "content": "Well?"}]], completions=[written])
+    assert replies(batch | {"completion_ids": [tokenizer.encode(written)]}, tokenizer) == [reply]
+
+
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize(
+    ("family", "between", "last", "reply"),
+    [
+        ("nemotron_3_nano", "<|im_start|>assistant\n<think>\n", "Maybe 42.", ""),
+        ("nemotron_3_nano", "<|im_start|>assistant\n<think>\n</think>", "It is 42.", "It is 42."),
+        ("gptoss", "<|start|>assistant", "<|channel|>analysis<|message|>Maybe 42.", ""),
+    ],
+)
+def test_thinking_that_is_cut_off_after_a_tool_call_is_no_reply(family, between, last, reply, special):
+    tokenizer = tokenizer_of(family, special)
+    ids = tokenizer.encode(f"A call. Its result.{between}{last}")
+    unparsed = {"role": "assistant", "content": tokenizer.decode(tokenizer.encode(last), skip_special_tokens=True)}
+    batch = dict(
+        prompts=[[{"role": "user", "content": "Well?"}]], completions=[[*REAL, unparsed]], completion_ids=[ids]
+    )
+    assert replies(batch, tokenizer) == [reply]
+
+
+def test_each_apis_way_of_giving_a_result_keeps_it_apart_and_with_its_call():
+    def parallel(*results):
+        calls = [{"id": name, "function": {"name": "test", "arguments": name}} for name in "ab"]
+        answers = [{"role": "tool", "tool_call_id": name, "content": text} for name, text in results]
+        return seen([{"role": "assistant", "tool_calls": calls}, *answers])
+
+    assert parallel(("b", "failed"), ("a", "passed")) == parallel(("a", "passed"), ("b", "failed"))
+    assert parallel(("b", "passed"), ("a", "failed")) != parallel(("a", "passed"), ("b", "failed"))
+
+    conversations = [
+        [CALL, {"role": "user", "content": "Fixed."}],
+        [CALL, {"role": "user", "content": [{"type": "tool_result", "content": "Fixed."}]}],
+        [CALL, {"role": "user", "content": [{"type": "tool_result", "content": "Fixed.", "is_error": True}]}],
+        [CALL, {"role": "tool", "content": [{"type": "test", "status": "failed", "text": "Fixed."}]}],
+        [CALL, {"role": "tool", "content": [{"type": "test", "status": "passed", "text": "Fixed."}]}],
+        [{"role": "assistant", "content": [{"type": "code_execution_tool_result", "content": "Fixed."}]}],
+        [{"role": "assistant", "content": "Fixed."}],
+        [{"role": "assistant", "content": "Fixed.", "function_call": {"name": "f", "arguments": "{}"}}],
+        [{"role": "assistant", "content": "Fixed.", "refusal": "No."}],
+    ]
+    assert len({seen(each) for each in conversations}) == len(conversations)
+
+
+def test_the_answer_is_not_taken_from_a_call_unless_the_policy_says_nothing():
+    call = {"role": "assistant", "tool_calls": [{"name": "run", "arguments": "print('\\\\boxed{42}')"}]}
+    assert seen([call, REAL[1], {"role": "assistant", "content": "I give up"}], view="answer") == "I give up"
+    assert seen([{"role": "assistant", "tool_calls": [{"name": "submit", "arguments": "42"}]}], view="answer") == "42"

@@ -12,6 +12,8 @@ PROGRAMS = {
     "49526e0": lambda backend, **shared: program.first_release(backend, style="paper", **shared),
     "3c97f8e": program.second_release,
 }
+# Thinking that the judge does not read no longer counts towards an answer's length.
+CORRECTED = {"plain reply guarded outcome", "plain answer guarded outcome"}
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +26,7 @@ def stored(tmp_path_factory):
 
 def assert_same(found, expected):
     assert found.keys() == expected.keys()
-    assert [name for name in expected if found[name] != pytest.approx(expected[name], abs=1e-6)] == []
+    assert {name for name in expected if found[name] != pytest.approx(expected[name], abs=1e-6)} <= CORRECTED
 
 
 def test_seeded_rewards_in_every_mode_and_style_are_the_releases(stored):
