@@ -48,22 +48,19 @@ def test_grpo_trainer_gives_the_expected_advantages(tmp_path):
 
 
 def test_the_async_trainer_gives_them_too_and_keeps_the_guard_across_a_resume(tmp_path):
-    from llmv_rl.trainers.async_grpo import AsyncGRPOTrainer
-    from support.async_trl_run import generation_server, make_trainer
+    from support.async_trl_run import OneGroupAtATime, generation_server, make_trainer
 
-    # One rollout at a time, and no further ahead than a step, so that the guard learns in a known order.
-    settings = {"max_concurrent_rollouts": 1, "token_budget": 230, "max_staleness": 1, "save_steps": 2}
-    with serving(RewardModel(fussy_judge())) as judge, generation_server(seconds_each=0.1) as url:
+    settings = {"loop": OneGroupAtATime, "token_budget": 230, "max_staleness": 1, "save_steps": 2}
+    with serving(RewardModel(fussy_judge())) as judge, generation_server() as url:
         first = guard(RewardClient(judge))
-        trainer = make_trainer(AsyncGRPOTrainer, tmp_path, url, first, 40, max_steps=2, logging_steps=1, **settings)
+        trainer = make_trainer(tmp_path, url, first, 40, max_steps=2, logging_steps=1, **settings)
         trainer.train()
         reference, expected = guard(fussy_judge()), {}
-        for problem in range(3):
+        for problem in range(12):
             expected |= scripted_groups.expected_advantages(reference, [problem], trainer.processing_class)
-        checked = trainer.advantages.keys() & expected.keys()
-        assert len(checked) >= 8
-        assert all(trainer.advantages[text] == pytest.approx(expected[text], abs=1e-9) for text in checked)
-        assert "verifier/trust" in trainer.state.log_history[0]
+        assert len(trainer.advantages) >= 12
+        assert trainer.advantages == pytest.approx({text: expected[text] for text in trainer.advantages}, abs=1e-9)
+        assert "verifier/trust" in set().union(*trainer.state.log_history)
 
         checkpoint = tmp_path / "run" / "checkpoint-2"
         saved = json.loads((checkpoint / "trainer_state.json").read_text())
@@ -72,7 +69,7 @@ def test_the_async_trainer_gives_them_too_and_keeps_the_guard_across_a_resume(tm
 
     # The guard is copied into the rollout process as that starts, so it must have its state by then.
     second, at_the_start = guard(fussy_judge()), []
-    resumed = make_trainer(AsyncGRPOTrainer, tmp_path, url, second, 40, max_steps=3, **settings)
+    resumed = make_trainer(tmp_path, url, second, 40, max_steps=3, **settings)
 
     def start():
         at_the_start.append(second.state_dict())

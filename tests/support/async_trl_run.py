@@ -10,6 +10,7 @@ from datasets import Dataset
 from fastapi import FastAPI, Request
 from trl import AsyncGRPOConfig
 
+from llmv_rl.trainers.async_grpo import AsyncGRPOTrainer, RolloutLoop
 from support import scripted_groups
 from support.tiny_models import saved, tiny_text_model, tiny_tokenizer
 
@@ -21,7 +22,8 @@ def generation_server(seconds_each=0.0):
     @app.post("/v1/completions")
     async def complete(request: Request):
         ids = await engine.tokens((await request.json())["prompt"])
-        return {"choices": [{"token_ids": ids, "logprobs": {"token_logprobs": [0.0] * len(ids)}}]}
+        logprobs = {"token_logprobs": [0.0] * len(ids), "top_logprobs": [{f"token_id:{each}": 0.0} for each in ids]}
+        return {"choices": [{"token_ids": ids, "logprobs": logprobs}]}
 
     with socket.create_server(("127.0.0.1", 0), backlog=256) as listener:
         server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
@@ -34,11 +36,20 @@ def generation_server(seconds_each=0.0):
             thread.join()
 
 
-def make_trainer(kind, folder, url, reward, problems, **settings):
-    """A trainer of the class `kind`. After training, its `advantages` has each trained reply's, by its text."""
+class OneGroupAtATime(RolloutLoop):
+    """So that the guard learns in a known order."""
+
+    def _fits_token_allowance(self):
+        return not self._rollouts_unqueued and super()._fits_token_allowance()
+
+
+def make_trainer(folder, url, reward, problems, loop=RolloutLoop, **settings):
+    """After training, its `advantages` has each trained reply's, by its text."""
     tokenizer = tiny_tokenizer()
 
-    class OnCpu(kind):
+    class OnCpu(AsyncGRPOTrainer):
+        loop_cls = loop
+
         def _sync_weight(self):
             pass
 

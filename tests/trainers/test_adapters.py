@@ -1,19 +1,22 @@
 """What the adapters do without their trainers. `tests/other_trainers` has the real ones, but for slime."""
 
+import ast
 import asyncio
 import enum
 import json
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from llmv_rl import GuardedReward, VerifierReward
+from llmv_rl import GuardedReward, RewardModel, VerifierReward
 from llmv_rl.trainers.openrlhf import RewardFailed, openrlhf_reward, read_queries
 from llmv_rl.trainers.slime import slime_reward
 from llmv_rl.trainers.verl import verl_reward
 from support import scripted_groups
-from support.service import fussy_judge
+from support.service import fussy_judge, serving
 from support.templates import tokenizer_of
 
 ASKED = {"role": "user", "content": "2 + 3?"}
@@ -176,3 +179,18 @@ def test_slimes_scaling_is_refused(args, advice, tmp_path):
     guard = GuardedReward(fussy_judge(), correctness=scripted_groups.is_right)
     with pytest.raises(ValueError, match=advice):
         StandInSlime(tmp_path, guard, **args).step(0)
+
+
+@pytest.mark.slow
+def test_the_manuals_reward_files_load_against_a_real_service(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "other-trainers.md").read_text(encoding="utf-8")
+    tokenizer_of("qwen3").save_pretrained(tmp_path)
+    program = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)).replace("Qwen/Qwen3-4B", str(tmp_path))
+    names = {}
+    with serving(RewardModel(fussy_judge())) as url:
+        for statement in ast.parse(program.replace("http://127.0.0.1:8100", url)).body:
+            if "VerifiedGroupBuilder" not in ast.unparse(statement):  # It needs tinker-cookbook.
+                exec(ast.unparse(statement), names)
+        assert names["reward_func"](["2 + 3? 5"], ["2 + 3?"], ["5"])["rewards"] > 1
+    batch = {"prompts": ["2 + 3?"], "completions": ["<think>6</think>5"]}
+    assert names["is_right"](answer=["5"], **batch) == names["matches_label"](label=["5"], **batch) == [True]
