@@ -131,7 +131,7 @@ PATHS = {"synchronous": time_synchronous, "verl": time_verl, "async-trl": time_a
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("paths", nargs="+", choices=PATHS, help="verl needs the Python that scripts/check-trainers made")
+    parser.add_argument("paths", nargs="+", choices=PATHS, help="verl needs the Python of scripts/check-trainers")
     parser.add_argument("--step-seconds", type=float, default=10.0, help="of generation, and of the judge")
     parser.add_argument("--steps", type=int, default=3)
     args = parser.parse_args()
