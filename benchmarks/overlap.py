@@ -1,21 +1,19 @@
 """How much longer a step takes with a judge that needs as long for a step's rollouts as generation does.
 
 The generation engine and the judge are mocks that sleep, each working through one rollout at a time. Training takes no
-time, which is the hardest case. The trainers, the adapters and the service are real.
+time, which is the hardest case. The trainers, the adapters and the service are real. The stand-ins are the
+tests', so run this with `PYTHONPATH=.:tests`.
 """
 
 import argparse
 import json
 import os
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
-
-sys.path[:0] = [str(Path(__file__).parents[1]), str(Path(__file__).parents[1] / "tests")]
 
 from llmv_rl import GuardedReward, RewardClient, RewardModel, Verifier
 from llmv_rl.backends.base import Prompt, Reading

@@ -34,10 +34,10 @@ class MessageReader:
     def read_prompt(self, text: str) -> str | Messages:
         """The messages of a prompt, less the system prompt that the template adds by itself.
 
-        Text that is not in this template, such as a base model's prompt, is returned as it stands.
+        Text that is not in this template, such as a base model's prompt, loses only its control tokens.
         """
         if not all(opening and opening in text for opening in (self._user_opening, self._policy_opening)):
-            return text
+            return self.template.clean(text)
         conversation, _, prefilled = text.rpartition(self._policy_opening)
         start = conversation.find(self._user_opening)
         messages = self._system_messages(conversation[: max(start, 0)])

@@ -25,6 +25,11 @@ class Weighted:
             raise ValueError(f"reward must be a VerifierReward or a GuardedReward, not {type(reward).__name__}")
         if isinstance(reward, GuardedReward) and weight is not None:
             raise ValueError("a GuardedReward is the whole reward, so give the weight to it")
+        if isinstance(reward, GuardedReward) and is_beside_another and not reward.reader.correctness:
+            raise ValueError(
+                "a GuardedReward is the whole reward, and this one would ignore the checker; name the checker's "
+                'column, as in GuardedReward(..., correctness="acc") for verl or "env_reward" for slime'
+            )
         if weight is None:
             weight = 0.1 if is_beside_another else 1.0
         if not (math.isfinite(weight) and weight > 0):

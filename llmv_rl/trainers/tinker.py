@@ -33,7 +33,8 @@ class VerifiedGroupBuilder(EnvGroupBuilder):
         columns: Callable[[Any], Mapping[str, Any]] | None = None,
         weight: float = 0.1,
     ) -> None:
-        self._weighted = Weighted.of(reward, True, None if isinstance(reward, GuardedReward) else weight)
+        is_whole = isinstance(reward, GuardedReward)
+        self._weighted = Weighted.of(reward, not is_whole, None if is_whole else weight)
         self.builder = builder
         self.reward = reward
         self.tokenizer = tokenizer
