@@ -55,11 +55,13 @@ def test_an_archive_gives_the_figure_on_the_evidence_page(archive, target, arm, 
 @pytest.mark.slow
 def test_a_stored_seed_of_the_control_runs_again(monkeypatch, tmp_path):
     """Another kind of CPU rounds differently, and so samples differently. Only the cost is held to the archive."""
+    import reviews
+
     monkeypatch.chdir(tmp_path)
     study = "grpo_control_6_lines"
-    flags = [f"--studies={study}", "--arms=guarded", "--seeds=20", "--jobs=1", "--results=."]
-    subprocess.run([sys.executable, ROOT / "benchmarks" / "reviews.py", *flags], check=True)
-    [again] = read_runs([Path(f"{study}.zip")], None, [])
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    reviews.train(reviews.STUDIES[study]["guarded"], 20, Path("again"))
+    [again] = read_runs([Path("again")], None, [])
     [stored] = [run for run in read_runs([RESULTS / f"{study}.zip"], None, []) if run.folder.name == "guarded-seed20"]
     assert again.values[-1] >= 0.5 and again.samples[-1] == pytest.approx(stored.samples[-1], rel=0.5)
 
