@@ -49,7 +49,8 @@ class Tags:
         if (marker := MARKER.match(self.opening)) and marker[0] != self.opening:
             # A name follows the marker, as in `<|channel>thought`, and a generation may be cut off between the two.
             opening += rf"|{re.escape(marker[0])}"
-        passages, start, is_thinking = [], 0, opened
+        passages: list[Passage] = []
+        start, is_thinking = 0, opened
         for tag in re.finditer(rf"(?P<opening>{opening})|{re.escape(self.closing)}", text):
             opens = tag["opening"] is not None
             closes_the_prompts_tag = not opens and not passages

@@ -1,7 +1,7 @@
 """TRL's `AsyncGRPOTrainer`, changed just so far that the guard's promises hold in it."""
 
 import asyncio
-import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -35,7 +35,7 @@ class RolloutLoop(AsyncRolloutLoop):
         super().__init__(*arguments, **named)
         self._guards = _guards(self.reward_funcs)
         self._template = ChatTemplate.of(self.tokenizer, self.chat_template_kwargs)
-        self._saving = threading.Lock()
+        self._has_unsaved_state = False
         self._threads = ThreadPoolExecutor(GROUPS_AT_ONCE, "llmv-reward")
         self.reward_funcs: list[Callable[..., Any]] = [
             partial(self._call_reward, function) if isinstance(function, VerifierReward) else function
@@ -53,6 +53,7 @@ class RolloutLoop(AsyncRolloutLoop):
         # TRL's one loop takes a group only when the last has been scored, so generation would wait for the judge.
         score_loop = super()._score_loop
         loops = [asyncio.create_task(score_loop(stop_event)) for _ in range(GROUPS_AT_ONCE)]
+        loops.append(asyncio.create_task(self._save_loop(stop_event)))
         try:
             await asyncio.gather(*loops)
         finally:
@@ -67,16 +68,22 @@ class RolloutLoop(AsyncRolloutLoop):
             POLICY_KEY: Policy(self._template, self.config.max_completion_length),
             "log_metric": metrics.__setitem__,
         }
-        rewards = await asyncio.get_running_loop().run_in_executor(self._threads, self._pay, reward, batch)
+        rewards = await asyncio.get_running_loop().run_in_executor(self._threads, partial(reward, **batch))
+        self._has_unsaved_state = bool(self._guards)
         self._push_metrics(metrics)
         return rewards
 
-    def _pay(self, reward: VerifierReward, batch: dict[str, Any]) -> list[float]:
-        rewards = reward(**batch)
-        if isinstance(reward, GuardedReward):
-            with self._saving:
-                write_json(_state_file(self.config), {"states": [guard.state_dict() for guard in self._guards]})
-        return rewards
+    async def _save_loop(self, stop_event: asyncio.Event) -> None:
+        """Keep the guards' states in a file for the trainer. They may be megabytes, so rest between writes."""
+        while not stop_event.is_set():
+            started = time.monotonic()
+            if self._has_unsaved_state:
+                self._has_unsaved_state = False
+                await asyncio.to_thread(self._save_states)
+            await asyncio.sleep(min(max(0.02, 10 * (time.monotonic() - started)), 5))
+
+    def _save_states(self) -> None:
+        write_json(_state_file(self.config), {"states": [guard.state_dict() for guard in self._guards]})
 
 
 class AsyncGRPOTrainer(trl.AsyncGRPOTrainer):

@@ -192,9 +192,10 @@ class Sampler:
         self._trainer = arguments["refill_fn"].__self__  # verl gives a sampler none of its config but this way.
         config = self._trainer.config
         function = config.reward.custom_reward_function
-        self._compute_score = load_extern_object(function.path, function.name) if function.path else None
-        if not isinstance(self._compute_score, ComputeScore):
+        compute_score = load_extern_object(function.path, function.name) if function.path else None
+        if not isinstance(compute_score, ComputeScore):
             raise ValueError("this sampler needs reward.custom_reward_function to be what verl_reward returns")
+        self._compute_score = compute_score
         self._compute_score.check_config(config)
         if (config.algorithm.get("filter_groups") or {}).get("enable"):
             raise ValueError(

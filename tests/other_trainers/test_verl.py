@@ -50,6 +50,29 @@ def test_the_guards_advantages_and_metrics_are_grpo_trainers_across_a_resume(mod
     assert verl_trainer.replay_buffer.reward.state_dict() == state
 
 
+REFEREED = """
+import os
+from llmv_rl import GuardedReward, RewardClient
+from llmv_rl.trainers.verl import verl_reward
+
+judge = RewardClient(os.environ["LLMV_SERVICE_URL"])
+compute_score = verl_reward(GuardedReward(judge, referee=RewardClient({!r}), referee_share=1))
+"""
+
+
+def test_a_guard_with_a_referee_and_no_checker(ray_cluster, serve, tmp_path):
+    model, referee = RewardModel(fussy_judge()), RewardModel(fussy_judge(style="paper"))
+    serve(model)
+    with serving(referee) as url:
+        (tmp_path / "reward.py").write_text(REFEREED.format(url))
+        config = run.make_config(tmp_path, 4, 4, f"reward.custom_reward_function.path={tmp_path / 'reward.py'}")
+        verl_trainer = run.Trainer(config)
+        advantages, metrics = verl_trainer.train_step()
+    reference = GuardedReward(model, referee=referee, referee_share=1)
+    expected = scripted_groups.expected_advantages(reference, range(4), verl_trainer.tokenizer)
+    assert advantages == pytest.approx(expected, abs=1e-6) and metrics["verifier/referee_groups"] == 4
+
+
 def test_a_plain_reward_is_added_to_verls_grader(ray_cluster, serve, tmp_path):
     model = RewardModel(fussy_judge())
     serve(model)

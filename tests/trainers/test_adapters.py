@@ -55,6 +55,11 @@ def test_verls_reward_can_be_called_by_hand():
         compute_score("math", "5", "5", {"question": "2 + 3?", "num_turns": 2})
 
 
+def test_a_guard_that_would_ignore_the_checker_is_refused():
+    with pytest.raises(ValueError, match="ignore the checker"):
+        verl_reward(GuardedReward(fussy_judge()), lambda **_: 1.0)
+
+
 @pytest.mark.parametrize("counted", [{}, {"num_turns": 4}])
 def test_several_turns_in_one_flat_string_are_refused(counted):
     flat = "<tool_call>add</tool_call>\nuser\n<tool_response>\n\\boxed{5}\n</tool_response>\nassistant\nI give up"
@@ -151,10 +156,18 @@ class StandInSlime:
         return SimpleNamespace(samples=asyncio.run(groups()), metrics=None)
 
 
-@pytest.mark.parametrize("mode", ["outcome", "tournament", "process"])
-def test_slime_gets_the_guards_advantages_across_a_resume(mode, tmp_path):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"mode": "outcome"},
+        {"mode": "tournament"},
+        {"mode": "process"},
+        {"correctness": None, "referee": fussy_judge(style="paper"), "referee_share": 0.5},
+    ],
+)
+def test_slime_gets_the_guards_advantages_across_a_resume(settings, tmp_path):
     def guard():
-        return GuardedReward(fussy_judge(), mode, correctness=scripted_groups.is_right)
+        return GuardedReward(fussy_judge(), **{"correctness": scripted_groups.is_right} | settings)
 
     reference, metadata = guard(), {}
     for step in range(2):
@@ -163,7 +176,8 @@ def test_slime_gets_the_guards_advantages_across_a_resume(mode, tmp_path):
         problems = range(4 * step, 4 * step + 4)
         expected = scripted_groups.expected_advantages(reference, problems, slime.tokenizer, "<|im_end|>")
         assert advantages == pytest.approx(expected, abs=1e-12)
-        assert metrics["rollout/verifier/trust"] == reference.metrics["verifier/trust"]
+        for name in ("verifier/trust", "verifier/referee_groups"):
+            assert metrics.get(f"rollout/{name}") == reference.metrics.get(name)
         metadata = slime.data_source.metadata
 
 
