@@ -141,5 +141,5 @@ def test_the_gpu_preset_trains_the_policy_with_a_qwen_scorer(original, tiny_veri
     assert json.loads((tmp_path / "summary.json").read_text())["scored_episodes"] == 2
     assert "train/critic_loss" in (tmp_path / "metrics.jsonl").read_text()
     buffer = load_from_pkl(tmp_path / "checkpoint-40" / "buffer.pkl")
-    assert buffer.actions.shape[-1] == 22 and buffer.observations["pixels"][:2].any()
+    assert buffer.actions.shape[-1] == 32 and buffer.observations["pixels"][:2].any()
     assert (buffer.rewards[:2] > buffer.env_rewards[:2]).all()
