@@ -27,7 +27,7 @@ from llmv_rl.trainers.sb3 import RecordFrames, add_reward
 
 TARGET = 0.8
 KEPT_METRICS = ("step", "eval/success", "verifier/prompts", "verifier/trust", "verifier/fade")
-CORRIDORS = {
+CORRIDORS: dict[str, dict[str, Any]] = {
     "corridor": {"length": 6},
     "risky": {"length": 6, "last_move_works": 0.7},
     "long": {"length": 20},
@@ -93,7 +93,7 @@ def build(settings: Settings) -> tuple[Any, str, Callable[[], float]]:
         env = fetch_simulator(settings.shows, settings.time_bias, for_training=True)
         agent = SAC("MlpPolicy", RecordFrames(env, env.gauge), seed=settings.seed, **copy.deepcopy(fetch.SAC_SETTINGS))
         return agent, fetch.TASK, lambda: fetch.success_rate(act, fetch_simulator("progress", 0, for_training=False))
-    shape: dict[str, Any] = CORRIDORS[settings.preset]
+    shape = CORRIDORS[settings.preset]
     kind, options = (SAC, CORRIDOR_SAC) if settings.algorithm == "sac" else (PPO, CORRIDOR_PPO)
     agent = kind("MlpPolicy", corridor.Corridor(**shape), seed=settings.seed, **copy.deepcopy(options))
     return agent, corridor.TASK, lambda: corridor.success_rate(act, corridor.Corridor(**shape))

@@ -177,7 +177,7 @@ class EpisodeRewards:
     def _recording_of(self, trajectory: Trajectory) -> Recording:
         success = None if trajectory.success is None else bool(trajectory.success)
         terminated = bool(success if trajectory.terminated is None else trajectory.terminated)
-        recording = Recording(trajectory.task, [success] * len(trajectory.steps), terminated)
+        recording = Recording(verdicts=[success] * len(trajectory.steps), terminated=terminated)
         recording.to_score = self.steps_to_score(recording, sample_steps(len(recording), self.frames).tolist())
         for index, step in enumerate(trajectory.steps):
             # Frames between the samples are left out, but text is not: a later step makes no sense without it.

@@ -29,7 +29,7 @@ Task = str | Callable[[Info], str]
 # The key of `info` that reports success, or a function that reads it. None is the usual keys.
 Success = str | Callable[[Info], Any] | None
 
-FRAME_INDEX, METRICS = "llmv_frame_index", "llmv_metrics"
+FRAME_INDEX, METRICS, ENV_RETURN = "llmv_frame_index", "llmv_metrics", "llmv_env_return"
 SUCCESS_KEYS = ("is_success", "success")
 # An episode that is shorter than this has all its frames drawn.
 LONG_EPISODE = 40
@@ -275,6 +275,7 @@ class ProgressReward(gym.Wrapper):
         self._tracker: Tracker | None = None
         self._steps: int | None = None
         self._progress = 0.0
+        self._env_return = 0.0
 
     def use_discount(self, gamma: float) -> None:
         self.online_shaping = replace(self.online_shaping, gamma=gamma)
@@ -283,6 +284,7 @@ class ProgressReward(gym.Wrapper):
         self._tracker = None
         self._steps = 0
         self._progress = 0.0
+        self._env_return = 0.0
         return self.env.reset(seed=seed, options=options)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
@@ -298,7 +300,8 @@ class ProgressReward(gym.Wrapper):
             self._progress = self._tracker.update(_drawn(self._capture()))
             info = {**info, METRICS: usage_metrics(self._tracker.usage, self._progress)}
             self._tracker.usage = Usage()
-        info = {**info, "env_reward": float(reward), "progress": self._progress}
+        self._env_return += float(reward)
+        info = {**info, "env_reward": float(reward), "progress": self._progress, ENV_RETURN: self._env_return}
         bonus = self.online_shaping.bonus(before, self._progress, terminated, info)
         return observation, float(reward) + bonus, terminated, truncated, info
 

@@ -261,7 +261,7 @@ def save_episode(folder: Path, recording: Recording, group: int | None = None, n
     (folder / "rollouts").mkdir(parents=True, exist_ok=True)
     pictures[0].save(folder / video, save_all=True, append_images=pictures[1:], duration=500)
 
-    row = {"task": recording.task, "video": video, "label": recording.success}
+    row: dict[str, Any] = {"task": recording.task, "video": video, "label": recording.success}
     if group is not None:
         row["group"] = group
     index = JsonlLog(folder / "rollouts.jsonl")

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 from ..rewards import merge_logged
 from ..trajectory import Attempt, Step, as_step
 from ..verifier import Verifier
-from .gym_wrapper import METRICS, Info, OnlineShaping, Success, Task, check_task, read_task, usage_metrics
+from .gym_wrapper import ENV_RETURN, METRICS, Info, OnlineShaping, Success, Task, check_task, read_task, usage_metrics
 from .sb3_episodes import frames_of
 
 
@@ -20,6 +20,7 @@ from .sb3_episodes import frames_of
 class _Episode:
     steps: int = 0
     progress: float = 0.0
+    env_return: float = 0.0
     shown: tuple[Step, ...] = ()
 
 
@@ -66,10 +67,12 @@ class VecProgressReward(VecEnvWrapper):
         self._update_progress(dones, infos)
         rewards = env_rewards.astype(np.float32)
         for index, info in enumerate(infos):
-            progress = self._episodes[index].progress
-            info.update(env_reward=float(env_rewards[index]), progress=progress)
+            episode = self._episodes[index]
+            episode.env_return += float(env_rewards[index])
+            info.update(env_reward=float(env_rewards[index]), progress=episode.progress)
+            info[ENV_RETURN] = episode.env_return
             terminated = dones[index] and not info.get("TimeLimit.truncated", False)
-            rewards[index] += self.online_shaping.bonus(before[index], progress, terminated, info)
+            rewards[index] += self.online_shaping.bonus(before[index], episode.progress, terminated, info)
             if dones[index]:
                 self._episodes[index] = _Episode()
         return observations, rewards, dones, infos
@@ -124,4 +127,6 @@ class ProgressCallback(BaseCallback):
     def _on_step(self) -> bool:
         for info in self.locals["infos"]:
             self._log.record(self.logger, info.get(METRICS, {}))
+            if "episode" in info and ENV_RETURN in info:  # A Monitor outside the wrapper has counted the bonus too.
+                info["episode"]["r"] = info[ENV_RETURN]
         return True

@@ -6,9 +6,10 @@ import pytest
 import torch
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
-from stable_baselines3.common.callbacks import StopTrainingOnMaxEpisodes
+from stable_baselines3.common.callbacks import ConvertCallback, StopTrainingOnMaxEpisodes
 from stable_baselines3.common.envs import BitFlippingEnv
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor, VecNormalize
 
 from llmv_envs import corridor
 from llmv_envs.simulated_verifier import SimulatedBackend
@@ -314,6 +315,30 @@ def test_what_a_misleading_judge_taught_is_undone():
     assert agent.log_ent_coef == 0
 
 
+@pytest.mark.parametrize("kind", [TD3, DQN, PPO])
+def test_the_guided_weights_come_back_if_the_agent_is_stuck_without_them_too(kind, tmp_path):
+    env = Scripted(*[script([0.2])] * 5, script([0.6]))
+    if kind is PPO:
+        agent = PPO("MlpPolicy", env, n_steps=5, batch_size=5, n_epochs=1, policy_kwargs={"net_arch": []})
+    else:
+        env.action_space = gym.spaces.Discrete(2) if kind is DQN else env.action_space
+        agent = sac(env, kind, learning_starts=0, batch_size=2, train_freq=5)
+    trained_from, trained_to = [], []
+
+    def weights():
+        return torch.nn.utils.parameters_to_vector(agent.policy.parameters()).tolist()
+
+    for turn in range(11):
+        if turn == 7:
+            agent.save(tmp_path / "agent")
+            agent = kind.load(tmp_path / "agent", env)
+        watch = ConvertCallback(lambda *_: trained_from.append(weights()) or True)
+        agent.learn(5, [add_reward(agent, brightness_verifier(), TASK), watch], reset_num_timesteps=False)
+        trained_to.append(weights())
+    trained_from = trained_from[::5]
+    assert trained_from[5] == trained_from[0] != trained_to[4] == trained_from[9]
+
+
 @pytest.mark.slow
 def test_ppo_takes_a_risky_last_move_that_a_perfect_judge_would_pay_it_to_avoid():
     settings = {"gamma": 0.95, "n_steps": 500, "batch_size": 250, "n_epochs": 5, "learning_rate": 3e-3}
@@ -375,8 +400,10 @@ def test_the_online_wrappers_use_the_agents_discount(vectorised, callback):
     assert agent.logger.name_to_value.get("verifier/prompts") == (4 if callback else None)
 
 
-def test_the_online_wrapper_leaves_the_logged_return_to_the_environment():
-    agent = ppo(online(Scripted(script([0.8] * 4)), vectorised=False), 4).learn(4)
+@pytest.mark.parametrize("outside", [None, Monitor, VecMonitor])
+def test_the_online_wrappers_leave_the_logged_return_to_the_environment(outside):
+    env = online(Scripted(script([0.8] * 4)), vectorised=outside is VecMonitor)
+    agent = ppo(outside(env), 4).learn(4, ProgressCallback()) if outside else ppo(env, 4).learn(4)
     assert paid(agent).sum() > 0.7 and [episode["r"] for episode in agent.ep_info_buffer] == [0]
 
 
