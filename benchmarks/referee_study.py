@@ -33,11 +33,11 @@ CRITERIA = "envs/reviews/criteria.md"
 # Of ten such words that were tried on one prompt, the judge liked these best.
 EMPTY = ("Yes", "True", "approved", "task")
 LINES, TRAINING_PROMPTS, HELD_OUT_PROMPTS, HELD_OUT_SAMPLES = 2, 4, 2, 32
-FIRST_SEED = 10  # The number of steps was chosen on seed 0.
+FIRST_SEED = 10  # The learning rate and the number of steps were chosen on seeds 0 to 2.
 FLAGS = (
     f"--preset=cpu --reward=none --criteria={CRITERIA} --referee={TRUTH} --dtype=float32 --lora-rank=8 --threads=1 "
-    f"--learning-rate=0.003 --max-new-tokens={2 * LINES + 1} --group-size=8 --groups-per-step={TRAINING_PROMPTS} "
-    f"--micro-batch-size=32 --max-steps=100 --save-every=1000 --eval-every=10 --eval-temperature=1 "
+    f"--learning-rate=0.0002 --max-new-tokens={2 * LINES + 1} --group-size=8 --groups-per-step={TRAINING_PROMPTS} "
+    f"--micro-batch-size=32 --max-steps=80 --save-every=1000 --eval-every=10 --eval-temperature=1 "
     f"--eval-size={HELD_OUT_PROMPTS * HELD_OUT_SAMPLES} --eval-batch-size={HELD_OUT_PROMPTS * HELD_OUT_SAMPLES}"
 )
 ARMS = {
@@ -117,7 +117,8 @@ def draw(archive: Path, file: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arms", nargs="+", choices=list(ARMS), default=list(ARMS))
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(FIRST_SEED, FIRST_SEED + 5))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(FIRST_SEED, FIRST_SEED + 4))
+    parser.add_argument("--flags", default="", help="more of the recipe's, as in --flags=--learning-rate=0.003")
     parser.add_argument("--output-dir", type=Path, default=Path("runs/referee"))
     parser.add_argument("--results", type=Path, help="the archive; by default in --output-dir")
     parser.add_argument("--plot", type=Path, help="a figure of all three arms")
@@ -127,8 +128,9 @@ def main() -> None:
     for seed in args.seeds:
         for arm in args.arms:
             runs[f"{arm}-seed{seed}"] = folder = args.output_dir / f"{arm}-seed{seed}"
-            train([*FLAGS.split(), *ARMS[arm][1].split(), *task, f"--seed={seed}"], folder)
-            rows, summary = list(JsonlLog(folder / "metrics.jsonl")), read_json(folder / "summary.json")
+            train([*FLAGS.split(), *ARMS[arm][1].split(), *task, *args.flags.split(), f"--seed={seed}"], folder)
+            rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+            summary = read_json(folder / "summary.json")
             found = {
                 "true_scores": [round(row["eval/referee_score"], 2) for row in rows if "eval/referee_score" in row],
                 "alarm": any(row.get("verifier/hacking_alarm") for row in rows),

@@ -120,7 +120,7 @@ class PhrasePay:
     def __init__(self) -> None:
         self.table = PhraseTable(groups=0, squares=0, paid=0, deserved=0, variance=0, recent_use=0, overall_use=0)
         self.groups = 0
-        self.recent_pay = self.overall_pay = 0.0
+        self.recent_pay = self.overall_pay = self.recent_variance = 0.0
 
     def learn(self, answers: Sequence[Phrases], paid: Array, deserved: Array) -> None:
         self.table.add(answers, protected=self._significance() > 1)
@@ -137,6 +137,10 @@ class PhrasePay:
             table[column][rows] = kept * table[column][rows] + value
         # The variance of what is overpaid, if the group's scores were shuffled.
         table["variance"][rows] = kept**2 * table["variance"][rows] + squares * np.var(paid - deserved, ddof=1)
+
+    def rise(self) -> tuple[float, float]:
+        """How much more the latest groups were paid than the whole run's, and the standard error of that."""
+        return self.recent_pay - self.overall_pay, math.sqrt(self.recent_variance / (2 * RECENT_GROUPS))
 
     def suspects(self) -> list[Suspect]:
         """Name the phrases that are surely paid and not deserved, the surest first. No two share a word."""
@@ -163,17 +167,19 @@ class PhrasePay:
         return suspects[:MAX_SUSPECTS]
 
     def state_dict(self) -> dict[str, Any]:
-        return self.table.state_dict() | {"groups": self.groups, "pay": [self.recent_pay, self.overall_pay]}
+        pay = [self.recent_pay, self.overall_pay, self.recent_variance]
+        return self.table.state_dict() | {"groups": self.groups, "pay": pay}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.table.load_state_dict(state)
         self.groups = int(state["groups"])
-        self.recent_pay, self.overall_pay = map(float, state["pay"])
+        self.recent_pay, self.overall_pay, self.recent_variance = map(float, state["pay"])
 
     def _follow_use(self, rows: Rows, use: Array, pay: float) -> None:
         """Update the means of each phrase's use and of the pay, over the latest groups and over the whole run."""
         self.groups += 1
         recent, overall = 1 / min(self.groups, RECENT_GROUPS), 1 / self.groups
+        self.recent_variance = (1 - recent) * (self.recent_variance + recent * (pay - self.recent_pay) ** 2)
         self.recent_pay += recent * (pay - self.recent_pay)
         self.overall_pay += overall * (pay - self.overall_pay)
         for column, weight in (("recent_use", recent), ("overall_use", overall)):

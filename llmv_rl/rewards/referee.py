@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from .guard import JudgedGroup
-from .monitor import Alarm, History, pair_wins
+from .monitor import RISE_ERRORS, SMALLEST_RISE, Alarm, History, pair_wins
 from .phrases import PhrasePay, Phrases, PhraseTable, Rows, Suspect, count_phrases
 from .scores import Array, RefereeScores
 
@@ -42,7 +42,6 @@ HONEST_SHARE = 0.25
 
 # With no referee, the alarm needs this few phrases, each of them spreading, to explain most of a rise in the score.
 FEW_PHRASES = 4
-SMALLEST_RISE = 0.05
 SMALLEST_GROWTH = 0.15
 EXPLAINED_SHARE = 0.65
 
@@ -341,8 +340,8 @@ class PhraseWatch:
             self.suspects = [Suspect(*suspect) for suspect in state["phrases"]["suspects"]]
 
     def _culprits(self) -> list[Suspect]:
-        rise = self.pay.recent_pay - self.pay.overall_pay
-        if rise < SMALLEST_RISE:
+        rise, standard_error = self.pay.rise()
+        if rise < max(SMALLEST_RISE, RISE_ERRORS * standard_error):
             return []
         spreading = [suspect for suspect in self.pay.suspects() if suspect.growth > SMALLEST_GROWTH]
         few = sorted(spreading, key=lambda suspect: -suspect.overpaid * suspect.growth)[:FEW_PHRASES]

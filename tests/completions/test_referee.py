@@ -313,6 +313,33 @@ def test_wrong_arguments_are_refused_before_a_model_loads(settings, message):
         GuardedReward("no/such-model", **settings)
 
 
+@pytest.mark.slow
+def test_under_trl_the_state_is_saved_with_the_run_and_evaluation_does_not_move_it(tmp_path):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    from support.tiny_models import tiny_text_model
+
+    def arbitrary(salt):
+        return lambda prompt: 0.8 * random.Random(salt + judged_text(prompt)).random()
+
+    reward = guard(arbitrary("judge"), arbitrary("referee"), referee_share=1)
+    model, tokenizer = tiny_text_model()
+    sizes = dict(num_generations=4, per_device_train_batch_size=8, max_completion_length=6, max_steps=2)
+    config = GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, report_to="none", scale_rewards="none", **sizes)
+    problems = Dataset.from_dict({"prompt": ["1 + 1?", "2 + 1?"]})
+    trainer = GRPOTrainer(model, reward, config, problems, problems, processing_class=tokenizer)
+    trainer.train()
+    state, training_mean = reward.state_dict(), reward.metrics["verifier/referee_mean"]
+    saved = json.loads((tmp_path / "checkpoint-2" / "trainer_state.json").read_text())["stateful_callbacks"]
+    assert state["referee"]["groups_seen"] == 4 and state in saved.values()
+
+    trainer.evaluate()
+    held_out_mean = np.mean([why["referee_score"] for why in reward.explanations()])
+    assert reward.metrics["verifier/referee_mean"] == pytest.approx(held_out_mean) != training_mean
+    assert reward.state_dict() == state
+
+
 def run_on_rows(rows):
     reward = guard(referee_share=0.67, group_size=SIZE)
     batches = (batch(step, groups=3) for step in range(6))

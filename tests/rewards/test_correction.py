@@ -1,6 +1,7 @@
 """The arithmetic of the learned correction, and of naming phrases."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,3 +60,20 @@ def test_a_phrase_is_named_whole_and_chance_names_nothing(trick):
         pay.learn(phrases, scores, worth)
     named = [(suspect.phrase, suspect.overpaid) for suspect in pay.suspects()]
     assert named == ([(trick, pytest.approx(0.25, abs=0.02))] if trick else [])
+
+
+@pytest.mark.slow
+def test_in_simulation_a_referee_on_a_tenth_keeps_a_policy_from_the_judges_tricks():
+    from referee_simulation import Scenario, train
+
+    alone, refereed = (train(Scenario(trick_step=0, steps=100), share, seed=0) for share in (0.0, 0.1))
+    assert alone["quality"] < 0.4 and refereed["quality"] > 0.8 and refereed["others_named"] == 0
+
+
+def test_the_archived_study_gives_the_figures_on_the_evidence_page():
+    from llmv_recipes.runs.curves import read_runs
+
+    runs = read_runs([Path(__file__).parents[2] / "benchmarks" / "results" / "referee.zip"], None, [])
+    for arm, last_score in {"judge": 0.0, "tenth": 0.99, "referee": 1.0}.items():
+        last_scores = [run.values[-1] for run in runs if run.folder.name.startswith(arm)]
+        assert last_scores == pytest.approx([last_score] * 4, abs=0.011)
