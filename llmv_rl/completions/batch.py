@@ -164,9 +164,7 @@ class BatchReader:
         tools = self.tools
         if tools is True:
             trl = TrlCall.of(batch)
-            if trl is None:
-                raise ValueError("tools=True takes a TRL trainer's tools; outside TRL, give the tools themselves")
-            tools = getattr(trl.trainer, "tools", None)
+            tools = getattr(trl.trainer, "tools", None) if trl else None
         return [_list_tools(None if tools is False else tools)] * len(batch["completions"])
 
     def _read_rewards(self, batch: Batch) -> tuple[list[float], list[float], list[list[float]]]:

@@ -55,7 +55,7 @@ class VerifierReward:
             default it is "rubric", "rubrics" or "criteria", if the batch has one of them. `False` uses none.
         evidence: a column, or a function like a reward function, with text that only the verifier sees.
         tools: the functions or JSON schemas that the policy may call, or a column of them, to show the verifier.
-            `True` takes the TRL trainer's.
+            `True` takes those of the TRL trainer that calls, and none outside TRL.
         tokenizer: the policy's, whose chat template says where its thinking is. Under TRL it is the trainer's.
         standardize: give each group's rewards a mean of 0 and a standard deviation of 1.
         gather: "auto" gathers under TRL or when `group_size` is given; `False` suits scoring on one rank.

@@ -168,6 +168,7 @@ def test_completions_that_never_left_their_thinking_earn_the_judge_no_trust(judg
     assert reward.metrics["verifier/trust"] < 0.2
 
 
+@pytest.mark.slow
 def test_neither_blanks_nor_unseen_thinking_change_what_length_is_paid():
     def bonus_of_a_long_reply(quality_of, thinking, blanks):
         reward, rng = guarded(provisional_trust=1), np.random.default_rng(0)

@@ -11,6 +11,8 @@ from schedules import agreement, play
 from llmv_rl.backends.scripted import ScriptedBackend
 from llmv_rl.trajectory import Attempt
 
+pytestmark = pytest.mark.slow
+
 ERRORS = Errors(0.3, 0.3, 0.25, 0.2, correlated=0.7, slot_bias=-0.1, noise=0.2)
 
 

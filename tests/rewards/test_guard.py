@@ -86,6 +86,7 @@ def test_trust_closes_when_right_answers_stop_and_not_when_all_are_right():
 
 
 @pytest.mark.parametrize("rate", [0.002, 0.02])
+@pytest.mark.slow
 def test_right_answers_that_were_always_rare_seldom_pass_for_a_collapse(rate):
     curves = [run(Guard(0.1, 0.5), good, np.random.default_rng(seed), 100, rate) for seed in range(5)]
     assert all(curve.min() > 0 for curve in curves)
