@@ -139,7 +139,7 @@ def summarize(archive: Path) -> dict[str, dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arms", nargs="*", choices=list(arms()), default=list(arms()), help="none only prints")
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(10))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(10, 20))
     parser.add_argument("--output-dir", type=Path, default=Path("runs/study-robots"), help="for the whole runs")
     parser.add_argument("--results", type=Path, help="the archive that gets them, thinned; default: in --output-dir")
     args = parser.parse_args()

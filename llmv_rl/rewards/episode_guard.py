@@ -27,7 +27,7 @@ PATIENCE, FIRST_PATIENCE = 3, 20
 RECENT_EPISODES, BASELINE_EPISODES = 10, 200
 SOLVED_RATE, STUCK_RATE = 0.8, 0.1
 SMALLEST_FADE = 0.1
-MIN_RISE, STANDARD_ERRORS = 0.02, 2.0
+MIN_RISE, SUCCESS_DROP, STANDARD_ERRORS = 0.02, 0.3, 2.0
 
 
 @dataclass
@@ -53,7 +53,7 @@ class EpisodeGuard:
     """Decides how much of the bonus is paid, and whether the judge is asked.
 
     The weight of the bonus is `trust * fade`. Trust follows how the judge scores successful moments against the others.
-    The fade halves in each round in which the task is solved, or in which the agent has long stopped improving.
+    The fade halves in each round in which the task is solved, successes have fallen, or nothing has long improved.
 
     Once the bonus is gone, the judge rests. If it has taught the agent nothing that the environment values, the agent
     should go on from the weights that it had without the judge, and `unguided` says so. A rest lasts as long as the
@@ -186,13 +186,18 @@ class EpisodeGuard:
             self.best.returns = latest.returns
             self.last_rise = self.guided_rounds
 
+        if _is_higher(self.recent.successes, self.best.successes) or not self.best.successes:
+            self.best.successes = self.recent.successes
+
         # An agent that took long to come this far gets as long again.
         patience = max(PATIENCE, self.last_rise) if self.last_rise else FIRST_PATIENCE
         stalled = self.guided_rounds - self.last_rise >= patience
+        # Hovering near the goal raises the score, so it would pass for improvement but for the successes that it costs.
+        stalled |= _is_higher(self.best.successes, self.recent.successes, SUCCESS_DROP)
         if self.trust == 0:
             self._withdraw("it scores successes no higher than other moments")
         elif stalled and self._success_rate < STUCK_RATE:
-            self._withdraw("its score has stopped rising, and the agent does not succeed")
+            self._withdraw("the agent has stopped improving, and does not succeed")
         elif stalled or self._success_rate >= SOLVED_RATE:
             self.fade = self.fade / 2 if self.fade / 2 >= SMALLEST_FADE else 0.0
         else:
@@ -219,6 +224,7 @@ class EpisodeGuard:
             self.fade = 1.0
             self.unguided = False
             self.last_rise = self.guided_rounds
+            self.best.successes = []
 
 
 def _is_higher(new: list[float], old: list[float], margin: float = 0.0) -> bool:

@@ -71,6 +71,13 @@ def test_hovering_hands_over_to_the_unguided_policy_which_keeps_its_turn_while_i
     assert run.play(30, 0.3, successes=1).unguided
 
 
+def test_a_fall_in_successes_ends_the_bonus_while_the_score_still_rises():
+    run = Run()
+    run.climb(*np.linspace(0.1, 0.5, 10))
+    assert run.play(4, 0.5, successes=3).weight == 1
+    assert run.climb(0.9, 0.95).weight == 0
+
+
 def test_a_long_plateau_does_not_lose_the_judge():
     run = Run()
     run.climb(0.1, 0.3)
