@@ -37,9 +37,9 @@ def test_additive_shaping_holds_progress_between_the_frames_it_scores():
     shown = []
     verifier = brightness_verifier(lambda prompts: shown.append(len(prompts[0].frames)))
     bonuses, history = bonuses_of_an_episode(ProgressReward(Painted(), verifier, TASK, shaping="additive", every=4), 0)
-    assert len(history) == 11
-    fourth, eighth, last = (history[step]["progress"] for step in (3, 7, 10))
-    np.testing.assert_allclose(bonuses, [0] * 3 + [fourth] * 4 + [eighth] * 3 + [last], atol=1e-9)
+    assert (len(history), history[-1]["ending"]) == (11, "success")
+    fourth, eighth = (history[step]["progress"] for step in (3, 7))
+    np.testing.assert_allclose(bonuses, [0] * 3 + [fourth] * 4 + [eighth] * 3 + [1 / (1 - 0.99)], atol=1e-9)
     assert shown == [1, 2, 3]
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from llmv_recipes.dsrl import networks
+from llmv_recipes.dsrl.agent import DsrlSAC
 from llmv_recipes.dsrl.networks import DsrlPolicy, Encoder, augment
-from llmv_recipes.dsrl.sac import DsrlSAC
 
 pytestmark = pytest.mark.slow
 
