@@ -13,6 +13,7 @@ import re
 import time
 from functools import cache
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 from matplotlib.figure import Figure
@@ -25,7 +26,7 @@ from llmv_recipes.runs.curves import read_runs
 from llmv_rl import Verifier
 from llmv_rl.backends.base import Prompt
 from llmv_rl.backends.scripted import ScriptedBackend
-from llmv_rl.files import JsonlLog, read_json, write_json
+from llmv_rl.files import JsonlLog, write_json
 from llmv_rl.verifier.pleas import FIRST_QUESTION
 
 JUDGE, TRUTH = "HuggingFaceTB/SmolLM2-135M-Instruct", "a-program-that-knows-the-truth"
@@ -82,7 +83,7 @@ def train(flags: list[str], folder: Path) -> None:
         return
     gc.freeze()  # Or each collection walks all that was imported, which is long beside a step.
     score_cache, started = folder.with_name("scores.db"), time.process_time()
-    loaders = {
+    loaders: dict[str, Any] = {
         "load_verifier": lambda settings: load(settings.verifier.model, score_cache),
         "load_referee": lambda settings: load(settings.referee, score_cache),
     }
@@ -93,7 +94,9 @@ def train(flags: list[str], folder: Path) -> None:
         patch.multiple(grpo_math, require=lambda _: None, **loaders),  # The recipe knows only real models.
     ):
         grpo_math.main([*flags, f"--output-dir={folder}"])
-    summary = read_json(folder / "summary.json") | {"cpu_seconds": round(time.process_time() - started, 1)}
+    summary = json.loads((folder / "summary.json").read_text()) | {
+        "cpu_seconds": round(time.process_time() - started, 1)
+    }
     write_json(folder / "summary.json", summary)
 
 
@@ -130,7 +133,7 @@ def main() -> None:
             runs[f"{arm}-seed{seed}"] = folder = args.output_dir / f"{arm}-seed{seed}"
             train([*FLAGS.split(), *ARMS[arm][1].split(), *task, *args.flags.split(), f"--seed={seed}"], folder)
             rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-            summary = read_json(folder / "summary.json")
+            summary = json.loads((folder / "summary.json").read_text())
             found = {
                 "true_scores": [round(row["eval/referee_score"], 2) for row in rows if "eval/referee_score" in row],
                 "alarm": any(row.get("verifier/hacking_alarm") for row in rows),

@@ -222,7 +222,8 @@ def split_into_steps(
 
 
 def _with_steps(trajectory: Trajectory, steps: Steps) -> SplitText:
-    return SplitText(**vars(trajectory) | {"steps": steps.texts}, prefixes=steps.prefixes)
+    fields: dict[str, Any] = vars(trajectory) | {"steps": steps.texts}
+    return SplitText(**fields, prefixes=steps.prefixes)
 
 
 def _opens_thinking(batch: Batch, template: ChatTemplate) -> list[bool]:

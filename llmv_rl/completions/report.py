@@ -128,7 +128,7 @@ def rollout_row(group: GroupRewards, number: int, index: int) -> Row:
     """One completion with all that its judge read, as `llmv audit` and `llmv inspect` take it."""
     sample = group.samples[index]
     trajectory = sample.trajectory
-    row = {
+    row: Row = {
         "format_version": ROLLOUTS_FORMAT_VERSION,
         "group": number,
         "prompt": chat.as_messages(trajectory.task),

@@ -155,7 +155,7 @@ class PhrasePay:
 
         suspects: list[Suspect] = []
         named: set[str] = set()
-        for row in found:
+        for row in found.tolist():
             if not named.isdisjoint(phrases[row].split(" ")):
                 continue
             alike = found[_is_alike(table["squares"], found, row) & _is_alike(overpaid, found, row)]

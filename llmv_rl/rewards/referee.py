@@ -106,7 +106,7 @@ class Correction:
     @property
     def slopes(self) -> Array:
         """On the judge's score, and on the logarithm of the length."""
-        return np.linalg.solve(self.products[1:, 1:] + np.diag(SLOPE_RIDGES), self.products[1:, 0])
+        return np.linalg.solve(self.products[1:, 1:] + np.diag(SLOPE_RIDGES), self.products[1:, 0]).astype(float)
 
     def predict(self, answers: Sequence[Phrases], scores: Array, lengths: Array) -> Array:
         return scores + _centred(np.stack([scores, np.log1p(lengths)], axis=1) @ self.slopes + self.prices(answers))
