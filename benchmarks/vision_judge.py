@@ -1,4 +1,4 @@
-"""Whether a real vision model tells a robot's successes from its failures. See docs/studies.md."""
+"""Whether a real vision model tells a robot's successes from its failures. See docs/evidence.md."""
 
 import argparse
 import json
