@@ -1,1 +1,1 @@
-"""A toy task of several steps, on which a run of GRPO takes seconds. See docs/grpo-studies.md."""
+"""A toy task of several steps, on which a run of GRPO takes seconds. See docs/evidence.md."""
