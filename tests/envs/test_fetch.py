@@ -1,3 +1,6 @@
+from importlib import import_module
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -29,3 +32,13 @@ def test_a_direct_move_succeeds_and_keeping_still_does_not():
     env = FetchReach()
     assert success_rate(lambda offset: np.append(offset, 0), env) == 1
     assert success_rate(lambda _: np.zeros(4), env) == 0
+
+
+def test_the_archive_gives_the_figures_on_the_evidence_page(monkeypatch):
+    benchmarks = Path(__file__).parents[2] / "benchmarks"
+    monkeypatch.syspath_prepend(benchmarks)
+    arms = import_module("robots").summarize(benchmarks / "results" / "robots.zip")
+    steps = [arms[f"fetch-{judge}"]["steps"] for judge in ("sparse", "good", "inverted", "height", "random")]
+    assert np.median(steps, axis=1) == pytest.approx([980, 580, 1250, 1331, 832], abs=1)
+    assert (np.array(steps) <= 3 * 980).sum(axis=1).tolist() == [9, 10, 9, 10, 10]
+    assert np.mean(arms["fetch-good"]["frames"]) == pytest.approx(208, abs=1)
