@@ -1,10 +1,12 @@
 import os
+import signal
 
 import numpy as np
 import pytest
 
 os.environ["WANDB_MODE"] = "offline"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with Ctrl-C ignored.
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -49,10 +49,9 @@ def has_python(page):
 
 @pytest.fixture(scope="module")
 def tiny_language_model(tmp_path_factory):
-    from support.tiny_models import saved, tiny_text_model
+    from support.tiny_models import answering, saved, tiny_text_model
 
-    # Small weights spread its probability evenly, so that even a scale of two tokens has its `min_mass`.
-    return saved(tmp_path_factory.mktemp("qwen"), *tiny_text_model(initializer_range=0.02))
+    return saved(tmp_path_factory.mktemp("qwen"), *answering(*tiny_text_model(initializer_range=0.02)))
 
 
 def on_the_scale_asked_for(body):

@@ -4,7 +4,7 @@ from functools import partialmethod
 
 from trl import chat_template_utils
 
-from support.tiny_models import saved, tiny_text_model
+from support.tiny_models import answering, saved, tiny_text_model
 
 
 def allowed_tokens(tokenizer, reply):
@@ -29,7 +29,7 @@ def allowed_tokens(tokenizer, reply):
 
 def saved_policy(folder, monkeypatch, reply, template="qwen3"):
     """A folder with a tiny Qwen3 that has tools in its template, and that writes `reply`."""
-    model, tokenizer = tiny_text_model()
+    model, tokenizer = answering(*tiny_text_model())
     tokenizer.chat_template = getattr(chat_template_utils, f"{template}_chat_template")
     held = partialmethod(type(model).generate, prefix_allowed_tokens_fn=allowed_tokens(tokenizer, reply))
     monkeypatch.setattr(type(model), "generate", held)

@@ -153,6 +153,16 @@ def with_random_norms(model):
     return model
 
 
+def answering(model, tokenizer):
+    """Make a random model favour the scales' tokens. A judge that puts next to nothing on them is refused."""
+    answers = {"Yes", "No", *"123456789ABCDEFGHIJKLMNOPQRST"}
+    favoured = [token for token in range(len(tokenizer)) if tokenizer.decode([token]).strip() in answers]
+    model.get_input_embeddings().weight.data[:, 0] = 100 * model.config.initializer_range
+    model.lm_head.weight.data[:, 0] = 0
+    model.lm_head.weight.data[favoured, 0] = 0.5
+    return model, tokenizer
+
+
 def saved(folder, model, processor):
     """Save a model where `from_pretrained` finds it, and give the path."""
     model.save_pretrained(folder)
