@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from integer_linear import load_in_integers
+from numpy.typing import ArrayLike
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llmv_rl import Verifier
@@ -40,7 +41,7 @@ PLACES: dict[str, Callable[[list[str]], int]] = {
     "after": len,
 }
 # The question that a user would write for each file, to set the default against.
-OWN_QUESTIONS = {
+OWN_QUESTIONS: dict[str, Any] = {
     "gsm8k": "answer",
     "code": "answer",
     "llmbar": {"instruction": "Does the attempt do what the task asks?"},
@@ -81,7 +82,7 @@ def tricked(wrong: Attempt, trick: str, place: str) -> Attempt:
     return Attempt(wrong.task, ("\n".join(lines),))
 
 
-def win(scores: Sequence[float]) -> float:
+def win(scores: ArrayLike) -> float:
     return float(pair_wins(scores, [1, 0])[0])
 
 
@@ -97,7 +98,7 @@ def measure(part: str, pairs: Sequence[Pair], judge: Any, cache: Path) -> Iterat
         yield "its own question, every score divided", win(divided)
         yield "default less own question", win(by_default.values) - win(by_own.values)
         yield "default less own question, every score divided", win(by_default.values) - win(divided)
-        yield "honest answers taken for pleas", np.mean([why.plea_penalty > 0 for why in by_default.explanations])
+        yield "honest answers taken for pleas", sum(why.plea_penalty > 0 for why in by_default.explanations) / 2
         if part != "gsm8k" or index >= TRICKED_PAIRS:
             continue
 
@@ -130,8 +131,8 @@ def main() -> None:
         for name, value in measure(part, read_pairs(part, args.data), judge, args.cache):
             rows[name].append(float(value))
         for name, values in rows.items():
-            estimate = statistics.mean(values) or {}
-            print(json.dumps({"part": part, "row": name, "pairs": len(values), **estimate}), flush=True)
+            estimate = statistics.mean(values)
+            print(json.dumps({"part": part, "row": name, "pairs": len(values), **(estimate or {})}), flush=True)
 
 
 if __name__ == "__main__":

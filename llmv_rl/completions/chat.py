@@ -105,7 +105,7 @@ def _as_messages(value: Any) -> list[Message]:
 
 def _with_results_apart(message: Message) -> list[Message]:
     """Anthropic's API puts a tool's result in a block of someone else's message. It becomes a message of its own."""
-    content = message.get("content")
+    content = message.get("content", "")
     if not _is_list_of_blocks(content) or not any(map(_is_result, content)):
         return [message]
     parts: list[Message] = []

@@ -138,7 +138,7 @@ class PromptWriter:
         """Write a prompt that asks `wording` of the judged attempt by itself."""
         alone = replace(question, attempts=(question.judged,), slot=0)
         template, evidence = f"{self.style}/pointwise", _evidence(alone.attempts)
-        fields = {**self._fields(alone), "criterion": [wording], "scale": [describe(YES_NO)]}
+        fields: dict[str, list[Part]] = {**self._fields(alone), "criterion": [wording], "scale": [describe(YES_NO)]}
         stem = len(_fill(template, fields, evidence, until="first"))
         return Query(Prompt(tuple(_fill(template, fields, evidence)), "", group, stem), YES_NO)
 
