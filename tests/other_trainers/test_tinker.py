@@ -2,7 +2,9 @@
 
 import asyncio
 import random
+import re
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ REPLIES = [f"So\n\nit is {number}" for number in range(2, 8)]
 RIGHT = [float(each.endswith("5")) for each in REPLIES]
 
 
-def roll_out(reward, replies, turns=1):
+def roll_out(reward, replies, turns=1, wrap=None):
     from tinker import ModelInput
     from tinker_cookbook.completers import TokensWithLogprobs
     from tinker_cookbook.rl.types import Env, EnvGroupBuilder, StepResult
@@ -52,6 +54,8 @@ def roll_out(reward, replies, turns=1):
         ids = [*tokenizer.encode(stop[0]), tokenizer.eos_token_id]
         return TokensWithLogprobs(ids, [0.0] * len(ids))
 
+    if wrap:
+        return rollouts.do_group_rollout(wrap(Sums(), tokenizer), policy)
     builder = VerifiedGroupBuilder(Sums(), reward, tokenizer, lambda env: {"answer": env.answer})
     return rollouts.do_group_rollout(builder, policy)
 
@@ -74,6 +78,16 @@ def test_tinker_gets_the_local_rewards_in_any_order(mode):
             rewards = VerifierReward(RewardClient(url), **plain), GuardedReward(RewardClient(url), **guard)
             for reward, expected in zip(rewards, (summed, guarded), strict=True):
                 assert paid(reward, replies) == pytest.approx(dict(zip(REPLIES, expected, strict=True)), abs=1e-12)
+
+
+def test_the_manuals_program_pays_the_guarded_reward():
+    page = (Path(__file__).parents[2] / "docs/other-trainers.md").read_text(encoding="utf-8")
+    block = re.search(r"```python\n(from llmv_rl.trainers.tinker .*?)```", page, re.DOTALL)[1]
+    with serving(RewardModel(fussy_judge())) as url:
+        variables = {"GuardedReward": GuardedReward, "RewardClient": RewardClient, "URL": url}
+        exec(block, variables)
+        rewards = asyncio.run(roll_out(None, REPLIES, wrap=variables["verified"])).get_total_rewards()
+    assert np.round(rewards).tolist() == RIGHT and len(set(rewards)) == 6
 
 
 def test_an_episode_of_several_turns_is_read_as_its_messages():

@@ -13,20 +13,14 @@ from urllib.parse import unquote
 
 import pytest
 
+from llmv_rl import RewardModel
 from support.fake_api import FakeApi, chat_api, chat_reply, hashed_score
+from support.service import fussy_judge, serving
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
-# A statement that has one of these words is left out, and is reported as a skip with its reason.
-CANNOT_RUN = {
-    "from_vllm": "vLLM's own wheels need a GPU",
-    "from_gemini": "Google's client would look for real credentials",
-    **dict.fromkeys(
-        ["RewardClient", "VerifiedGroupBuilder"], "tests/service and scripts/check-trainers have a service"
-    ),
-}
 HUB_ID = re.compile(r"(Qwen|HuggingFaceTB|google|meta-llama|mistralai|deepseek-ai|microsoft|allenai)/[\w.-]+")
 EPISODE_STEPS, LEARNING_STEPS = 20, 45
 
@@ -35,12 +29,9 @@ def statements(page):
     """Those of the page's Python blocks, numbered by their lines in the page."""
     text = page.read_text(encoding="utf-8")
     for block in FENCE.finditer(text):
-        if block[2] in ("python", "py"):
+        # tinker has an environment of its own, in which tests/other_trainers/test_tinker.py runs its block.
+        if block[2] in ("python", "py") and "trainers.tinker" not in block[3]:
             yield from ast.parse("\n" * text.count("\n", 0, block.start(3)) + textwrap.dedent(block[3]), page).body
-
-
-def obstacle(statement):
-    return next((reason for word, reason in CANNOT_RUN.items() if word in ast.unparse(statement)), None)
 
 
 def has_python(page):
@@ -61,12 +52,21 @@ def on_the_scale_asked_for(body):
 
 
 @pytest.fixture
-def server(monkeypatch):
-    """An imitation of any server, and the only address that can be reached."""
+def service():
+    with serving(RewardModel(fussy_judge())) as url:
+        yield url
+
+
+@pytest.fixture
+def server(monkeypatch, service):
+    """An imitation of any model's server. Only it and the reward service can be reached."""
     look_up, connect = socket.getaddrinfo, socket.socket.connect
 
     def check(address):
-        if isinstance(address, tuple) and f"{address[0]}:{address[1]}" != f"127.0.0.1:{api.server_port}":
+        if isinstance(address, tuple) and f"http://{address[0]}:{address[1]}" not in (
+            service,
+            api.url.removesuffix("/v1"),
+        ):
             pytest.fail(f"a snippet tried to reach {address}")
 
     def answer(path, body):
@@ -110,16 +110,18 @@ def shorten_training(monkeypatch):
 
 
 @pytest.fixture
-def run_page(request, server, monkeypatch, tmp_path):
+def run_page(request, server, service, monkeypatch, tmp_path):
     """Runs a page in an empty folder, with stand-ins for its models and servers, and gives its variables."""
 
     def stand_in(text):
         if HUB_ID.fullmatch(text):
             return request.getfixturevalue("tiny_verifier" if "VL" in text else "tiny_language_model")
+        if text.endswith(":8100"):
+            return service
         return re.sub(r"^https?://[^/]+", server.url.removesuffix("/v1"), text)
 
     def run(page):
-        program = ast.Module([each for each in statements(page) if not obstacle(each)], [])
+        program = ast.Module(list(statements(page)), [])
         source = ast.unparse(program)
         if "stable_baselines3" in source:
             shorten_episodes(monkeypatch)
@@ -142,8 +144,6 @@ def run_page(request, server, monkeypatch, tmp_path):
 @pytest.mark.parametrize("page", [page for page in PAGES if has_python(page)], ids=lambda page: page.name)
 def test_a_pages_python_runs_in_order(page, run_page):
     run_page(page)
-    if left_out := [f"line {each.lineno}: {why}" for each in statements(page) if (why := obstacle(each))]:
-        pytest.skip(f"{page.name} ran, except for {'; '.join(left_out)}")
 
 
 def test_blocks_share_their_variables_and_a_fault_names_its_line(run_page, tmp_path):
