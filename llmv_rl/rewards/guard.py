@@ -65,7 +65,9 @@ class JudgedGroup:
 
     def centred(self, values: Array) -> Array:
         """`values`, each less the mean of the answers with the same outcome."""
-        _, level, counts = np.unique(self.outcomes, return_inverse=True, return_counts=True)
+        _, first, level, counts = np.unique(self.outcomes, return_index=True, return_inverse=True, return_counts=True)
+        # Equal values must give exact zeros, or the fit for length would take their rounding for a signal.
+        values = values - values[first][level]
         return values - (np.bincount(level, values) / counts)[level]
 
     def length_leads(self) -> Array:

@@ -128,3 +128,11 @@ def test_the_state_is_versioned_json_and_a_restored_guard_goes_on_alike():
 def test_no_weight_makes_a_group_of_wrong_answers_pay_like_a_right_answer(trust):
     rewards = Guard(weight=1000, provisional_trust=trust).pay(judged([0] * 4, [0.5, 0.5, 0.5, 0.54]))
     np.testing.assert_allclose(rewards, trust * 0.25 * np.array([-1 / 3, -1 / 3, -1 / 3, 1]))
+
+
+@pytest.mark.parametrize("size", [3, 7, 12, 16])
+def test_answers_of_one_length_lose_nothing_for_length(rng, size):
+    for length in range(1, 100):
+        guard, group = Guard(0.1, 1.0), judged(np.zeros(size), rng.random(size), np.full(size, length))
+        guard.learn([group])
+        assert guard.normalizer.leads(group) == pytest.approx(group.scores - group.scores.mean(), abs=1e-12)
