@@ -140,13 +140,6 @@ class Replaceable(Identified, Protocol):
         """Tell apart weights that have the same identity. A server is asked now, and may get a new identity."""
 
 
-@runtime_checkable
-class LimitsPrompts(Protocol):
-    @property
-    def prompt_limit(self) -> int | None:
-        """The most tokens that the model reads of one prompt, or `None` if that is not known. No weights are loaded."""
-
-
 def sessions(backend: Backend, sizes: Sequence[float]) -> Iterator[tuple[list[int], Backend]]:
     """Split groups that are asked about in several rounds into batches, and give each batch a backend to ask.
 
