@@ -47,6 +47,7 @@ def parts(device: str, shapes: str, work: Path) -> dict[str, Part]:
 
     report = work / "tests.xml"
     tests = ["-m", "pytest", "-q", "tests/backends/local", "-k", "cuda or a_gpu", f"--junitxml={report}"]
+    dsrl = ["benchmarks/dsrl_steps.py", f"--shapes={shapes}", f"--folder={work}"]
     grpo = ["benchmarks/grpo_steps.py", f"--shapes={shapes}", f"--folder={work}"]
     # The longest part is last, and gets the time that the others leave.
     return {
@@ -54,6 +55,7 @@ def parts(device: str, shapes: str, work: Path) -> dict[str, Part]:
         "benchmark": Part(SCORER_NEEDS, 120, scoring("tournament_16" if shapes == "8b" else "tournament", 2)),
         "frame_scorer": Part((*SCORER_NEEDS, "torchvision", "PIL"), 120, scoring("frames", 8)),
         "rendering": Part(("mujoco", "gymnasium", "OpenGL"), 60, ["benchmarks/draw_beside_cuda.py"]),
+        "dsrl": Part((*SCORER_NEEDS, "lerobot", "libero", "stable_baselines3", "pytest"), 300, dsrl),
         "grpo": Part((*SCORER_NEEDS, "trl", "peft", "datasets", "math_verify", "yaml"), SECONDS_IN_ALL, grpo),
     }
 
@@ -98,7 +100,8 @@ def main() -> int:
     started, device = time.perf_counter(), "cuda" if torch.cuda.is_available() else "cpu"
     parser = argparse.ArgumentParser(prog="scripts/check-gpu", description=__doc__)
     parser.add_argument("--shapes", choices=["8b", "toy"], help="by default 8b on a GPU, and toy without one")
-    parser.add_argument("--parts", nargs="+", choices=list(parts(device, "toy", ROOT)), help="by default all")
+    names = list(parts(device, "toy", ROOT))
+    parser.add_argument("--parts", nargs="+", choices=names, default=names, help="by default all")
     parser.add_argument(
         "--output", type=Path, default=Path("runs/check-gpu.json"), help="each part's log goes beside it"
     )
@@ -109,19 +112,17 @@ def main() -> int:
     report: dict[str, Any] = {"format_version": 1, "shapes": shapes, "parts": {}}
     report["device"] = torch.cuda.get_device_name() if device == "cuda" else "cpu"
     report["versions"] = {name: installed(name) for name in PACKAGES}
-    with tempfile.TemporaryDirectory(prefix="check-gpu-") as work:
-        for name, part in parts(device, shapes, Path(work)).items():
-            if name in (args.parts or [name]):
-                left = max(1, SECONDS_IN_ALL - (time.perf_counter() - started))
-                log = args.output.with_name(f"{args.output.stem}-{name}.log")
-                report["parts"][name] = result = run_part(part, min(part.seconds, left), log)
-                print(
-                    f"{name}: {result['status']}",
-                    *([f"({result['reason']})"] if "reason" in result else []),
-                    flush=True,
-                )
-                report["wall_seconds"] = round(time.perf_counter() - started, 1)
-                args.output.write_text(json.dumps(report, indent=2) + "\n")
+    for name in args.parts:
+        left = max(1, SECONDS_IN_ALL - (time.perf_counter() - started))
+        log = args.output.with_name(f"{args.output.stem}-{name}.log")
+        with tempfile.TemporaryDirectory(prefix="check-gpu-") as work:
+            part = parts(device, shapes, Path(work))[name]
+            result = run_part(part, min(part.seconds, left), log)
+        reason = f" ({result['reason']})" if "reason" in result else ""
+        print(f"{name}: {result['status']}{reason}", flush=True)
+        report["parts"][name] = result
+        report["wall_seconds"] = round(time.perf_counter() - started, 1)
+        args.output.write_text(json.dumps(report, indent=2) + "\n")
     print(f"The figures, for {shapes} shapes on {report['device']}, are in {args.output}.")
     return any(result["status"] == "failed" for result in report["parts"].values())
 
