@@ -1,4 +1,4 @@
-"""tinker-cookbook's own group rollout, with a policy that gives fixed replies."""
+"""tinker-cookbook's own group rollout and advantages, with a policy that gives fixed replies."""
 
 import asyncio
 import random
@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from llmv_rl import GuardedReward, RewardClient, RewardModel, VerifierReward
+from support import scripted_groups
 from support.service import fussy_judge, serving, trainer
 
 rollouts = trainer("tinker_cookbook.rl.rollouts")
@@ -18,7 +19,7 @@ REPLIES = [f"So\n\nit is {number}" for number in range(2, 8)]
 RIGHT = [float(each.endswith("5")) for each in REPLIES]
 
 
-def roll_out(reward, replies, turns=1, wrap=None):
+def roll_out(reward, replies, turns=1, wrap=None, task=TASK):
     from tinker import ModelInput
     from tinker_cookbook.completers import TokensWithLogprobs
     from tinker_cookbook.rl.types import Env, EnvGroupBuilder, StepResult
@@ -35,7 +36,7 @@ def roll_out(reward, replies, turns=1, wrap=None):
 
         def __init__(self, reply):
             self.reply, self.left = reply, turns
-            self.seen = tokenizer.apply_chat_template([TASK], add_generation_prompt=True, return_dict=False)
+            self.seen = tokenizer.apply_chat_template([task], add_generation_prompt=True, return_dict=False)
 
         async def initial_observation(self):
             return ModelInput.from_ints(self.seen), [self.reply]
@@ -78,6 +79,25 @@ def test_tinker_gets_the_local_rewards_in_any_order(mode):
             rewards = VerifierReward(RewardClient(url), **plain), GuardedReward(RewardClient(url), **guard)
             for reward, expected in zip(rewards, (summed, guarded), strict=True):
                 assert paid(reward, replies) == pytest.approx(dict(zip(REPLIES, expected, strict=True)), abs=1e-12)
+
+
+def test_tinker_gives_grpo_trainers_advantages():
+    from tinker_cookbook.rl.data_processing import compute_advantages
+
+    from llmv_rl.trainers.tinker import VerifiedGroupBuilder
+    from support.tiny_models import tiny_tokenizer
+
+    guard, reference = (GuardedReward(fussy_judge(), correctness=scripted_groups.is_right) for _ in range(2))
+    for problem in range(8):
+        row = scripted_groups.row(problem)
+        [task] = row.pop("prompt")
+        expected = scripted_groups.expected_advantages(reference, [problem], tiny_tokenizer())
+
+        def wrap(builder, tokenizer, row=row):
+            return VerifiedGroupBuilder(builder, guard, tokenizer, lambda _: row)
+
+        [advantages] = compute_advantages([asyncio.run(roll_out(None, list(expected), wrap=wrap, task=task))])
+        assert advantages.tolist() == pytest.approx(list(expected.values()), abs=1e-6)
 
 
 def test_the_manuals_program_pays_the_guarded_reward():
