@@ -15,6 +15,12 @@ from ..service.wire import TOKEN_VARIABLE, read_token
 from ..trainers.common import load_tokenizer
 from ..verifier import TournamentConfig, VerifierConfig
 
+with needs_extra("service"):
+    import uvicorn
+
+# Each caller holds a file until it gets its 429, so a burst that was accepted whole could use them all up.
+ACCEPTED_AT_ONCE = 32
+
 
 @dataclass(frozen=True)
 class ServiceConfig:
@@ -36,8 +42,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with needs_extra("service"):
-        import uvicorn
     service = from_options(ServiceConfig, vars(args))
     verifier = from_options(VerifierConfig, vars(args))
     tournament = from_options(TournamentConfig, vars(args))
@@ -49,14 +53,21 @@ def run(args: argparse.Namespace) -> int:
         model = RewardModel(verifier.load(), service.mode, frames=service.max_steps, **asdict(tournament))
         columns = Columns(service.reference_column, service.criteria_column, service.evidence_column)
         app = build_app(model, columns, token, service.max_body_bytes, service.max_queue, tokenizer)
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+        server = _Server(uvicorn.Config(app, log_level="warning", backlog=ACCEPTED_AT_ONCE))
         # uvicorn finishes the open requests and then passes the signal on, to this.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-        listener.listen()
+        listener.listen(socket.SOMAXCONN)
         host = f"[{service.host}]" if ":" in service.host else service.host
         print(f"Serving {service.mode} rewards at http://{host}:{listener.getsockname()[1]}", flush=True)
         server.run([listener])
     return 0
+
+
+class _Server(uvicorn.Server):
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():  # asyncio's `backlog` has also shortened the system's queue of callers.
+            listener.listen(socket.SOMAXCONN)
 
 
 def _bound(host: str, port: int, has_token: bool) -> socket.socket:

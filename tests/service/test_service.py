@@ -364,10 +364,11 @@ def test_an_open_address_without_a_token_and_a_port_in_use_are_refused_before_th
 
 
 @pytest.mark.slow
-def test_the_command_with_a_served_judge_no_torch_few_files_and_a_sigterm():
-    program = """
+@pytest.mark.parametrize(("hard_limit", "admitted"), [(4096, 1024), (1024, 512)])
+def test_the_command_with_a_served_judge_no_torch_few_files_and_a_sigterm(hard_limit, admitted):
+    program = f"""
 import resource, sys
-resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, {hard_limit}))
 sys.modules.update(dict.fromkeys(["torch", "transformers", "llmv_rl.analysis", "llmv_rl.cli.audit", "llmv_recipes"]))
 from llmv_rl.backends import PromptRefused
 from llmv_rl.cli import main
@@ -375,7 +376,7 @@ sys.exit(main(sys.argv[1:]))
 """
     is_open = threading.Event()
     is_open.set()
-    with FakeApi(chat_api()) as api, ThreadPoolExecutor(100) as pool:
+    with FakeApi(chat_api()) as api, ThreadPoolExecutor(1100) as pool:
         answer = api.answer
         api.answer = lambda *request: is_open.wait(60) and answer(*request)
         flags = ["serve", "--model=judge", f"--base-url={api.url}", "--engine=openai", "--style=paper", "--port=0"]
@@ -384,11 +385,11 @@ sys.exit(main(sys.argv[1:]))
             try:
                 url = service.stdout.readline().split()[-1]
                 is_open.clear()
-                calls = [pool.submit(post, f"{url}/v1/rewards", one(0)) for _ in range(100)]
-                wait_until(lambda: sum(call.done() for call in calls) == 100 - 64)
+                calls = [pool.submit(post, f"{url}/v1/rewards", one(0)) for _ in range(1100)]
+                wait_until(lambda: sum(call.done() for call in calls) == 1100 - admitted)
             finally:
                 service.send_signal(signal.SIGTERM)
                 is_open.set()
             _, errors = service.communicate(timeout=60)
-    assert sorted(call.result()[0] for call in calls) == [200] * 64 + [429] * 36
+    assert sorted(call.result()[0] for call in calls) == [200] * admitted + [429] * (1100 - admitted)
     assert service.returncode == 0 and "Traceback" not in errors
