@@ -14,7 +14,8 @@ STATE_VERSION = 1
 
 # Trust rises from none to full between these shares of pairs that the judge orders rightly.
 NO_TRUST_AUC, FULL_TRUST_AUC = 0.55, 0.7
-# A judge starts as if it had ordered one success this well.
+# A judge starts as if it had ordered one success this well. More would spare a noisy judge from one stray score, but
+# let an inverted one mislead for longer, which costs far more.
 PRIOR_AUC = 0.85
 SUCCESSES_KEPT, OTHER_SCORES_KEPT = 20, 200
 # These first successes are always scored whole. Later, a resting judge is asked about one episode in so many.
@@ -164,6 +165,12 @@ class EpisodeGuard:
         more_successes = _is_higher(self.recent.successes, self.baseline.successes)
         return more_successes or _is_higher(self.recent.returns, self.baseline.returns)
 
+    def _may_be_rising(self) -> bool:
+        """A slow climb takes some rounds to stand out from chance, and until then it must not pass for a stall."""
+        if not (self.recent.progress and self.best.progress):
+            return False
+        return bool(np.mean(self.recent.progress) > np.mean(self.best.progress) + MIN_RISE)
+
     def _update_trust(self, recording: Recording, scores: dict[int, float]) -> None:
         successful = [score for step, score in scores.items() if recording.verdicts[step]]
         others = [score for step, score in scores.items() if not recording.verdicts[step]]
@@ -191,7 +198,7 @@ class EpisodeGuard:
 
         # An agent that took long to come this far gets as long again.
         patience = max(PATIENCE, self.last_rise) if self.last_rise else FIRST_PATIENCE
-        stalled = self.guided_rounds - self.last_rise >= patience
+        stalled = self.guided_rounds - self.last_rise >= patience and not self._may_be_rising()
         # Hovering near the goal raises the score, so it would pass for improvement but for the successes that it costs.
         stalled |= _is_higher(self.best.successes, self.recent.successes, SUCCESS_DROP)
         if self.trust == 0:

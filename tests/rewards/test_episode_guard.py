@@ -103,3 +103,13 @@ def test_an_agent_that_has_not_begun_to_learn_does_not_stall():
         run.episode(0.3, False, 1.0, 0.0)
         run.guard.end_rollout()
     assert run.guard.weight == 1
+
+
+def test_a_slow_climb_among_uneven_episodes_is_no_stall():
+    run = Run()
+    for level in (0.15, 0.35, *np.linspace(0.38, 0.6, 12)):
+        run.guard.count_backups(run.guard.backups + 1, gamma=0.9)
+        for luck in (-0.14, -0.07, 0, 0.07, 0.14):
+            run.episode(level + luck, False, 1.0, 0.0)
+        run.guard.end_rollout()
+        assert run.guard.weight == 1
