@@ -359,6 +359,17 @@ class OnPolicyCallback(EpisodeCallback):
         super()._on_rollout_start()
         # Each episode of this rollout, with the row after its last step.
         self._ended: list[tuple[RunningEpisode, int]] = []
+        self._start_critic_high()
+
+    def _start_critic_high(self) -> None:
+        """Lets an untrained critic expect the largest bonus everywhere.
+
+        From zero, it would learn that only the states it has seen pay a bonus, and the agent would not leave them.
+        """
+        bias = getattr(self.model.policy.value_net, "bias", None)  # A policy of one's own may have another head.
+        if bias is not None and not bias.any():
+            largest = np.array(self._largest_bonus)
+            bias.data.fill_(float(normalized_bonus(largest, self.model.get_vec_normalize_env(), self._largest_bonus)))
 
     def _on_step(self) -> bool:
         end = self.model.rollout_buffer.pos + 1

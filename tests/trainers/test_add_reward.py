@@ -39,7 +39,9 @@ def sac(env, kind=SAC, **settings):
 def ppo(env, n_steps, **settings):
     settings = {"batch_size": n_steps, "n_epochs": 1, "seed": 0, **settings}
     agent = PPO("MlpPolicy", env, n_steps=n_steps, learning_rate=0, policy_kwargs={"net_arch": []}, **settings)
-    torch.nn.init.zeros_(agent.policy.value_net.weight)  # So a time-out adds nothing to its reward.
+    # A critic that has learnt to expect nothing, so that a time-out adds nothing to its reward.
+    torch.nn.init.zeros_(agent.policy.value_net.weight)
+    torch.nn.init.constant_(agent.policy.value_net.bias, 1e-12)
     return agent
 
 
@@ -328,6 +330,7 @@ def test_the_guided_weights_come_back_if_the_agent_is_stuck_without_them_too(kin
     def weights():
         return torch.nn.utils.parameters_to_vector(agent.policy.parameters()).tolist()
 
+    untrained = weights()
     for turn in range(11):
         if turn == 7:
             agent.save(tmp_path / "agent")
@@ -336,7 +339,16 @@ def test_the_guided_weights_come_back_if_the_agent_is_stuck_without_them_too(kin
         agent.learn(5, [add_reward(agent, brightness_verifier(), TASK), watch], reset_num_timesteps=False)
         trained_to.append(weights())
     trained_from = trained_from[::5]
-    assert trained_from[5] == trained_from[0] != trained_to[4] == trained_from[9]
+    assert trained_from[5] == untrained != trained_to[4] == trained_from[9]
+
+
+@pytest.mark.parametrize(("trained_bias", "expected"), [(0, 2 / (1 - 0.9)), (0.5, 0.5)])
+def test_only_an_untrained_on_policy_critic_starts_at_the_largest_bonus(trained_bias, expected):
+    agent = ppo(Scripted(script([0.5] * 4)), 4, gamma=0.9)
+    torch.nn.init.constant_(agent.policy.value_net.bias, trained_bias)
+    for _ in range(2):
+        learn(agent, 4, weight=2)
+        assert agent.rollout_buffer.values == pytest.approx(np.full((4, 1), expected))
 
 
 @pytest.mark.slow
@@ -344,7 +356,7 @@ def test_ppo_takes_a_risky_last_move_that_a_perfect_judge_would_pay_it_to_avoid(
     settings = {"gamma": 0.95, "n_steps": 500, "batch_size": 250, "n_epochs": 5, "learning_rate": 3e-3}
     env = corridor.Corridor(last_move_works=0.7)
     agent = PPO("MlpPolicy", env, seed=100, device="cpu", **settings)
-    agent.learn(7000, add_reward(agent, Verifier(SimulatedBackend(noise=0)), corridor.TASK))
+    agent.learn(12_000, add_reward(agent, Verifier(SimulatedBackend(noise=0)), corridor.TASK))
     assert corridor.success_rate(lambda seen: agent.predict(seen, deterministic=True)[0], env) == 0.7
 
 
