@@ -30,7 +30,7 @@ KEPT_METRICS = ("step", "eval/success", "verifier/prompts", "verifier/trust", "v
 CORRIDORS: dict[str, dict[str, Any]] = {
     "corridor": {"length": 6},
     "risky": {"length": 6, "last_move_works": 0.7},
-    "long": {"length": 20},
+    "long": {"length": 32, "legs": 8},
 }
 CORRIDOR_SAC = fetch.SAC_SETTINGS | {"gamma": 0.95, "train_freq": 25, "gradient_steps": 10}
 CORRIDOR_PPO = {"gamma": 0.95, "n_steps": 500, "batch_size": 250, "n_epochs": 5, "learning_rate": 3e-3, "device": "cpu"}
@@ -64,7 +64,7 @@ def arms() -> dict[str, Settings]:
     }
     controls = {"fetch-inverted-unguarded": replace(to_target, shows="inverted", guard=False)}
     perfect = Settings(noise=0, correlation=0, time_bias=0, eval_every=500)
-    for algorithm, steps in (("sac", 3000), ("ppo", 10_000)):
+    for algorithm, steps in (("sac", 3000), ("ppo", 15_000)):
         short = replace(perfect, preset="corridor", algorithm=algorithm, max_steps=steps)
         risky = replace(short, preset="risky")
         long = replace(short, preset="long", stop_at_target=True)
@@ -139,7 +139,7 @@ def summarize(archive: Path) -> dict[str, dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arms", nargs="*", choices=list(arms()), default=list(arms()), help="none only prints")
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(10, 20))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(40, 50))
     parser.add_argument("--output-dir", type=Path, default=Path("runs/study-robots"), help="for the whole runs")
     parser.add_argument("--results", type=Path, help="the archive that gets them, thinned; default: in --output-dir")
     args = parser.parse_args()

@@ -19,14 +19,17 @@ class Corridor(gym.Env):
     Args:
         length: how many full steps lead to the end.
         last_move_works: the chance that it does. Otherwise the episode ends in failure.
+        legs: its straight parts, each along another axis of the observation. With one, PPO often reaches the end
+            with no reward at all, because its untrained critic happens to slope that way.
     """
 
     render_mode = "rgb_array"
-    observation_space = gym.spaces.Box(-1, 1, (1,), np.float32)
     action_space = gym.spaces.Box(-1, 1, (1,), np.float32)
 
-    def __init__(self, length: int = 6, last_move_works: float = 1.0, max_steps: int = 50) -> None:
+    def __init__(self, length: int = 6, last_move_works: float = 1.0, max_steps: int = 50, legs: int = 1) -> None:
+        self.observation_space = gym.spaces.Box(-1, 1, (legs,), np.float32)
         self.length = length
+        self.legs = legs
         self.last_move_works = last_move_works
         self.max_steps = max_steps
         self._position = 0.0
@@ -51,7 +54,8 @@ class Corridor(gym.Env):
         return gauge_frame(self._position / self.length, [self._position, self._steps])
 
     def _observe(self) -> np.ndarray:
-        return np.array([2 * self._position / self.length - 1], np.float32)
+        along_each_leg = np.clip(self._position / self.length * self.legs - np.arange(self.legs), 0, 1)
+        return (2 * along_each_leg - 1).astype(np.float32)
 
 
 def success_rate(act: Callable[[np.ndarray], np.ndarray], env: Corridor, starts: int = 5) -> float:
