@@ -1,4 +1,4 @@
-// Attention, norms and rotary embeddings for x86-64. native_kernels.py compiles this for the CPU at hand.
+// Attention, norms and rotary embeddings for x86-64. native.py compiles this for the CPU at hand.
 // Tensors are contiguous and hold float32 or, with -DBFLOAT16, bfloat16. Sums are float32 in both.
 
 #include <immintrin.h>
@@ -132,7 +132,7 @@ static inline void weigh(Softmax *softmax, floats logits[][VECTORS], int count, 
     }
 }
 
-// A running softmax over each block's keys; blocks.py says what the arrays mean. With the queries across the lanes,
+// A running softmax over each block's keys; plain.py says what the arrays mean. With the queries across the lanes,
 // keys are read where they lie and the softmax needs no sum across a vector.
 // A block's queries times `group` must fit LANES, and `size` must be a multiple of ROWS.
 void attend(int threads, const number *queries, const number *keys, const number *values, number *outputs,
