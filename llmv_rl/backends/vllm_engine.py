@@ -13,7 +13,7 @@ from vllm import LLM, SamplingParams
 from ..errors import VerifierError, check_count
 from ..scale import Scale
 from .base import Analysis, Prompt, Reading
-from .encoding import DEFAULT_MAX_PROMPT_TOKENS, EncodedPrompt, PromptEncoder, as_images, prompt_limit
+from .encoding import DEFAULT_MAX_PROMPT_TOKENS, EncodedPrompt, PromptEncoder, as_images
 from .local.loading import ModelFiles, load_config
 from .served.keys import without_keys
 from .served.replies import Cost, parsing, ran_out_of_tokens, read_by_id, token_cost
@@ -88,14 +88,6 @@ class VllmBackend:
 
     def weights_version(self) -> str:
         return self._files.weights_version if self._files else ""
-
-    @property
-    def prompt_limit(self) -> int:
-        if self._files is None:
-            return min(self._encoder.max_tokens, self.llm.model_config.max_model_len - 1)
-        limit = prompt_limit(load_config(self._name), self._max_prompt_tokens)
-        context = self._engine_args.get("max_model_len")
-        return min(limit, context - 1) if isinstance(context, int) and context > 0 else limit
 
     @cached_property
     def llm(self) -> Any:

@@ -50,7 +50,7 @@ def test_an_engine_that_is_built_later_and_filters_its_samples_is_read(engine):
 def test_a_reading_says_whether_its_prompt_was_shortened(engine):
     backend = Verifier.from_vllm(engine).backend
     readings = backend.read([Prompt((Excerpt("word " * count),), "") for count in (10, 5000)], SCALES["letters"])
-    assert [reading.shortened for reading in readings] == [False, True] and backend.prompt_limit == 1999
+    assert [reading.shortened for reading in readings] == [False, True]
 
 
 def test_the_identity_that_score_caches_hold_needs_no_engine(engine):
@@ -60,4 +60,3 @@ def test_the_identity_that_score_caches_hold_needs_no_engine(engine):
     backend = VllmBackend(folder, 900, max_model_len=500, dtype="float32", hf_token="secret")
     files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(Path(folder).iterdir())]
     assert backend.identity == f"""['vllm', "{files}", 900, [('dtype', 'float32'), ('max_model_len', 500)]]"""
-    assert backend.prompt_limit == 499

@@ -103,10 +103,6 @@ class GeminiBackend:
     def __reduce__(self) -> tuple[Any, ...]:
         return self._make_a_copy, ()
 
-    @property
-    def prompt_limit(self) -> int | None:
-        return None
-
     def connect(self) -> None:
         self._client()
 

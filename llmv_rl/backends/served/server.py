@@ -1,7 +1,6 @@
 """Score probabilities from an OpenAI-compatible server, by the most exact read that its engine has."""
 
 import json
-import math
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -157,12 +156,6 @@ class ServerBackend:
 
     def check_frames(self) -> None:
         self.engine.check_frames()
-
-    @property
-    def prompt_limit(self) -> int | None:
-        """The most tokens of one prompt. Past `max_prompt_tokens` it is shortened, and past the context refused."""
-        limit = min(self._max_prompt_tokens or math.inf, self.engine.context - 1)
-        return None if limit == math.inf else int(limit)
 
     @locked_property
     def engine(self) -> Engine:

@@ -58,8 +58,6 @@ def test_a_reading_says_whether_its_prompt_was_shortened(owner, tokenizer):
     prompts = [Prompt(("Grade ", Excerpt("word " * count)), "") for count in (10, 1000)]
     with FakeApi(FakeEngine(owner, tokenizer=tokenizer)) as api:
         limited, unlimited = ServerBackend(api.url, max_prompt_tokens=200), ServerBackend(api.url)
-        assert (limited.prompt_limit, unlimited.prompt_limit) == (200, 4095 if owner == "llamacpp" else 99_999)
-        assert api.posts == []
         assert [each.shortened for each in limited.read(prompts, SCALES["letters"])] == [False, True]
         assert [each.shortened for each in unlimited.read(prompts, SCALES["letters"])] == [False, False]
 
