@@ -198,7 +198,9 @@ class EpisodeGuard:
 
         # An agent that took long to come this far gets as long again.
         patience = max(PATIENCE, self.last_rise) if self.last_rise else FIRST_PATIENCE
-        stalled = self.guided_rounds - self.last_rise >= patience and not self._may_be_rising()
+        if self._success_rate < STUCK_RATE and self._may_be_rising():
+            patience = max(patience, FIRST_PATIENCE)
+        stalled = self.guided_rounds - self.last_rise >= patience
         # Hovering near the goal raises the score, so it would pass for improvement but for the successes that it costs.
         stalled |= _is_higher(self.best.successes, self.recent.successes, SUCCESS_DROP)
         if self.trust == 0:
