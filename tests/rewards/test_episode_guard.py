@@ -105,11 +105,21 @@ def test_an_agent_that_has_not_begun_to_learn_does_not_stall():
     assert run.guard.weight == 1
 
 
-def test_a_slow_climb_among_uneven_episodes_is_no_stall():
-    run = Run()
-    for level in (0.15, 0.35, *np.linspace(0.38, 0.6, 12)):
+def weights_among_uneven_episodes(levels, successes=0):
+    run, weights = Run(), []
+    for level in levels:
         run.guard.count_backups(run.guard.backups + 1, gamma=0.9)
-        for luck in (-0.14, -0.07, 0, 0.07, 0.14):
-            run.episode(level + luck, False, 1.0, 0.0)
+        for episode, luck in enumerate((-0.14, -0.07, 0, 0.07, 0.14)):
+            run.episode(level + luck, episode < successes, 1.0, 0.0)
         run.guard.end_rollout()
-        assert run.guard.weight == 1
+        weights.append(run.guard.weight)
+    return weights
+
+
+def test_a_slow_climb_among_uneven_episodes_is_no_stall():
+    assert set(weights_among_uneven_episodes([0.15, 0.35, *np.linspace(0.38, 0.6, 12)])) == {1}
+
+
+def test_a_plateau_just_above_the_best_round_ends_the_bonus():
+    assert 0 in weights_among_uneven_episodes([0.15, 0.35, *[0.4] * 22])
+    assert 0 in weights_among_uneven_episodes([0.0, 0.6, *[0.66] * 24], successes=1)
