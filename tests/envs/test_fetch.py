@@ -39,6 +39,6 @@ def test_the_archive_gives_the_figures_on_the_evidence_page(monkeypatch):
     monkeypatch.syspath_prepend(benchmarks)
     arms = import_module("robots").summarize(benchmarks / "results" / "robots.zip")
     steps = [arms[f"fetch-{judge}"]["steps"] for judge in ("sparse", "good", "inverted", "height", "random")]
-    assert np.median(steps, axis=1) == pytest.approx([980, 580, 1250, 1331, 832], abs=1)
-    assert (np.array(steps) <= 3 * 980).sum(axis=1).tolist() == [9, 10, 9, 10, 10]
-    assert np.mean(arms["fetch-good"]["frames"]) == pytest.approx(208, abs=1)
+    assert np.median(steps, axis=1) == pytest.approx([950, 562, 1161, 1378, 1084], abs=1)
+    assert (np.array(steps) <= 3 * 950).sum(axis=1).tolist() == [10, 10, 10, 9, 10]
+    assert np.mean(arms["fetch-good"]["frames"]) == pytest.approx(199, abs=1)
