@@ -1,11 +1,8 @@
-"""Groups runs into arms, measures how fast each arm learns, and gives a verdict. The result is plain JSON."""
+"""Measures how fast each arm of a study learns, and gives a verdict. The result is plain JSON."""
 
-import json
 import math
-import re
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypedDict
@@ -14,6 +11,7 @@ import numpy as np
 
 from llmv_rl.files import number
 
+from .arms import Arm, arms_of, models_used
 from .curves import Run, read_runs
 from .statistics import (
     Array,
@@ -31,11 +29,7 @@ from .statistics import (
 
 FORMAT_VERSION = 1
 PAPER_TARGETS = (0.2, 0.4, 0.6)
-MODEL_ROLES = ("policy", "model", "verifier")
-VERIFIER_WEIGHTS = ("beta", "weight")
-PLACEBO_VERIFIERS = ("elapsed-time", "constant")
-# DSRL evaluates and ends when an episode ends, so equal schedules differ by up to these factors.
-SAME_SPACING = 1.25
+# DSRL ends when an episode ends, so runs of equal length differ by up to this factor.
 SAME_LENGTH = 1.05
 MANY_SEEDS = 1000
 
@@ -88,23 +82,6 @@ class Report(TypedDict):
 
 
 @dataclass(frozen=True, eq=False)
-class Arm:
-    """Runs that differ only in their seed. `key` spells the settings in which the arms differ."""
-
-    key: str
-    label: str
-    runs: list[Run]
-
-    @property
-    def is_placebo(self) -> bool:
-        """Whether it uses one of the recipes' controls, or somebody labelled it a placebo."""
-        settings = self.runs[0].settings
-        if settings.get("placebo") is True or settings.get("verifier") in PLACEBO_VERIFIERS:
-            return True
-        return self.label != self.key and "placebo" in self.label.lower()
-
-
-@dataclass(frozen=True, eq=False)
 class Curve:
     """A run's values along one axis. It is known up to `end`, which is infinite if it is held at its last value."""
 
@@ -124,11 +101,8 @@ def compare_runs(
 ) -> Report:
     """Compare the runs in these folders and archives. The other arguments are those of `llmv report`."""
     notes: list[str] = []
-    arms = _group_into_arms(read_runs(paths, metric, notes), ignored, notes)
-    arms = _evaluated_alike(arms, notes)
-    arms = _labelled(arms, names or {})
-    control = _find_arm(arms, baseline) if baseline is not None else _sparse_arm(arms, notes)
-    arms = [control, *(arm for arm in arms if arm is not control)]
+    arms = arms_of(read_runs(paths, metric, notes), baseline, ignored, names or {}, notes)
+    control = arms[0]
     runs = [run for arm in arms for run in arm.runs]
 
     stop_at = _stop_at(runs)
@@ -160,7 +134,7 @@ def compare_runs(
         "format_version": FORMAT_VERSION,
         "metric": runs[0].metric,
         "unit": runs[0].unit,
-        "models": _models(runs),
+        "models": models_used(runs),
         "baseline": control.key,
         "arms": figures,
         "area_up_to": end,
@@ -168,112 +142,6 @@ def compare_runs(
         "verdict": _verdict(areas, control),
         "notes": notes,
     }
-
-
-# Arms
-
-
-def _group_into_arms(runs: Sequence[Run], ignored: Collection[str], notes: list[str]) -> list[Arm]:
-    names = dict.fromkeys(name for run in runs for name in run.settings)
-    for name in ignored:
-        if name not in names:
-            raise ValueError(f"no run has a setting {name!r} to ignore")
-    left_out = {*ignored, *(name for run in runs for name in run.incidental)}
-    differing = [name for name in names if name not in left_out and len({_spelt(run, name) for run in runs}) > 1]
-
-    by_key: dict[str, dict[int, list[Run]]] = {}
-    for run in runs:
-        key = " ".join(f"{name}={_spelt(run, name)}" for name in differing) or "all"
-        by_key.setdefault(key, {}).setdefault(run.seed, []).append(run)
-    return [Arm(key, key, [_furthest(seeds[seed], notes) for seed in sorted(seeds)]) for key, seeds in by_key.items()]
-
-
-def _spelt(run: Run, setting: str) -> str:
-    value = run.settings.get(setting, "(unset)")
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)  # A preset's 0 and a flag's 0.0 are one value.
-    if isinstance(value, str) and " " not in value:
-        return value
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _furthest(repeats: Sequence[Run], notes: list[str]) -> Run:
-    """Keep one run of a seed. Repeats are not independent, and counting them would narrow the intervals."""
-    best = max(repeats, key=lambda run: (run.samples[-1], run.finished))
-    notes += [f"{run.folder} is left out: it repeats the seed of {best.folder}" for run in repeats if run is not best]
-    return best
-
-
-def _evaluated_alike(arms: Sequence[Arm], notes: list[str]) -> list[Arm]:
-    """Thin every run to the rarest evaluations: a noisy curve that is read more often reaches a target sooner."""
-    spacings = {run: np.median(np.diff(run.samples)) for arm in arms for run in arm.runs if len(run.samples) > 1}
-    if not spacings:
-        return list(arms)
-    rarest = max(spacings, key=lambda run: spacings[run])
-    spacing = spacings[rarest]
-    denser = {run for run in spacings if spacings[run] * SAME_SPACING < spacing}
-    if denser:
-        notes.append(
-            f"the evaluation steps differ: {rarest.folder} has one in {spacing:,.0f} {rarest.unit}, so "
-            f"{len(denser)} other runs are thinned to match"
-        )
-
-    def thinned(run: Run) -> Run:
-        marks = [*np.arange(0, run.samples[-1], spacing), run.samples[-1]]
-        return run.only(np.unique([np.abs(run.samples - mark).argmin() for mark in marks]))
-
-    return [replace(arm, runs=[thinned(run) if run in denser else run for run in arm.runs]) for arm in arms]
-
-
-def _labelled(arms: Sequence[Arm], names: Mapping[str, str]) -> list[Arm]:
-    """Label each arm by `names`, which maps a label to one of its runs, or else by folders such as `sparse-seed3`."""
-    stems = [{_folder_stem(run) for run in arm.runs} for arm in arms]
-    arms_with = Counter(stem for own in stems for stem in own)
-    labelled = []
-    for arm, (stem, *others) in zip(arms, stems, strict=True):
-        is_its_own = stem and not others and arms_with[stem] == 1
-        labelled.append(replace(arm, label=stem) if is_its_own else arm)
-
-    given = {_find_arm(labelled, wanted): label for label, wanted in names.items()}
-    labelled = [replace(arm, label=given.get(arm, arm.label)) for arm in labelled]
-    labels = sorted(arm.label for arm in labelled)
-    if len(set(labels)) < len(labels):
-        raise ValueError(f"two arms have one name: {labels}")
-    return labelled
-
-
-def _folder_stem(run: Run) -> str:
-    found = re.fullmatch(r"(.+)[-_]seed\d+", run.folder.name)
-    return found[1] if found else ""
-
-
-def _find_arm(arms: Sequence[Arm], wanted: str) -> Arm:
-    for arm in arms:
-        if wanted in (arm.key, arm.label) or Path(wanted).resolve() in (run.folder.resolve() for run in arm.runs):
-            return arm
-    raise ValueError(f"{wanted!r} is no arm, nor a run of one; the arms are {[arm.label for arm in arms]}")
-
-
-def _sparse_arm(arms: Sequence[Arm], notes: list[str]) -> Arm:
-    sparse = [arm for arm in arms if _is_sparse(arm.runs[0])]
-    sparse = [arm for arm in sparse if arm.label.lower() == "sparse"] or sparse
-    if len(sparse) != 1 and len(arms) > 1:
-        notes.append(f"{len(sparse)} arms have no verifier, so the baseline is a guess; choose it with --baseline")
-    return (sparse or arms)[0]
-
-
-def _is_sparse(run: Run) -> bool:
-    return any(run.settings.get(weight) == 0 for weight in VERIFIER_WEIGHTS)
-
-
-def _models(runs: Sequence[Run]) -> dict[str, list[str]]:
-    models = {}
-    for role in MODEL_ROLES:
-        # A sparse run never loads the verifier that its settings name.
-        users = [run for run in runs if role in run.settings and not (role == "verifier" and _is_sparse(run))]
-        if users:
-            models[role] = sorted({str(run.settings[role]) for run in users})
-    return models
 
 
 # Curves and areas
