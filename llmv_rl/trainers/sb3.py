@@ -367,9 +367,10 @@ class OnPolicyCallback(EpisodeCallback):
         From zero, it would learn that only the states it has seen pay a bonus, and the agent would not leave them.
         """
         bias = getattr(self.model.policy.value_net, "bias", None)  # A policy of one's own may have another head.
-        if bias is not None and not bias.any():
+        if bias is not None and self.model._n_updates == 0:
             largest = np.array(self._largest_bonus)
-            bias.data.fill_(float(normalized_bonus(largest, self.model.get_vec_normalize_env(), self._largest_bonus)))
+            normalized = normalized_bonus(largest, self.model.get_vec_normalize_env(), self._largest_bonus)
+            bias.data.clamp_(min=float(normalized))
 
     def _on_step(self) -> bool:
         end = self.model.rollout_buffer.pos + 1

@@ -41,7 +41,7 @@ def ppo(env, n_steps, **settings):
     agent = PPO("MlpPolicy", env, n_steps=n_steps, learning_rate=0, policy_kwargs={"net_arch": []}, **settings)
     # A critic that has learnt to expect nothing, so that a time-out adds nothing to its reward.
     torch.nn.init.zeros_(agent.policy.value_net.weight)
-    torch.nn.init.constant_(agent.policy.value_net.bias, 1e-12)
+    agent._n_updates = 1
     return agent
 
 
@@ -342,10 +342,16 @@ def test_the_guided_weights_come_back_if_the_agent_is_stuck_without_them_too(kin
     assert trained_from[5] == untrained != trained_to[4] == trained_from[9]
 
 
-@pytest.mark.parametrize(("trained_bias", "expected"), [(0, 2 / (1 - 0.9)), (0.5, 0.5)])
-def test_only_an_untrained_on_policy_critic_starts_at_the_largest_bonus(trained_bias, expected):
-    agent = ppo(Scripted(script([0.5] * 4)), 4, gamma=0.9)
-    torch.nn.init.constant_(agent.policy.value_net.bias, trained_bias)
+@pytest.mark.parametrize("kind", [PPO, A2C])
+@pytest.mark.parametrize("ortho_init", [True, False])
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_only_an_untrained_on_policy_critic_starts_at_the_largest_bonus(kind, ortho_init, is_trained):
+    settings = {"policy_kwargs": {"ortho_init": ortho_init}} | ({"batch_size": 4} if kind is PPO else {})
+    agent = kind("MlpPolicy", Scripted(script([0.5] * 4)), n_steps=4, learning_rate=0, gamma=0.9, seed=0, **settings)
+    torch.nn.init.zeros_(agent.policy.value_net.weight)
+    if is_trained:
+        agent.learn(4)
+    expected = agent.policy.value_net.bias.item() if is_trained else 2 / (1 - 0.9)
     for _ in range(2):
         learn(agent, 4, weight=2)
         assert agent.rollout_buffer.values == pytest.approx(np.full((4, 1), expected))
