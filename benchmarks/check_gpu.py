@@ -56,7 +56,7 @@ def parts(device: str, shapes: str, work: Path) -> dict[str, Part]:
         "frame_scorer": Part((*SCORER_NEEDS, "torchvision", "PIL"), 120, scoring("frames", 8)),
         "rendering": Part(("mujoco", "gymnasium", "OpenGL"), 60, ["benchmarks/draw_beside_cuda.py"]),
         "dsrl": Part((*SCORER_NEEDS, "lerobot", "libero", "stable_baselines3", "pytest"), 300, dsrl),
-        "grpo": Part((*SCORER_NEEDS, "trl", "peft", "datasets", "math_verify", "yaml"), SECONDS_IN_ALL, grpo),
+        "grpo": Part((*SCORER_NEEDS, "trl", "peft", "datasets", "math_verify", "yaml"), 540, grpo),
     }
 
 
@@ -77,6 +77,8 @@ def run_part(part: Part, seconds: float, log: Path) -> dict[str, Any]:
             failure = f"exit status {process.returncode}" if process.wait(seconds) else None
         except subprocess.TimeoutExpired:
             failure = f"not finished after {seconds:.0f} s"
+            if seconds < part.seconds:
+                failure += ", which was all the time left; name it alone in --parts to give it more"
         finally:
             with contextlib.suppress(ProcessLookupError):  # vLLM's workers would keep their memory.
                 os.killpg(process.pid, signal.SIGKILL)
