@@ -22,7 +22,8 @@ from llmv_rl.scale import Scale
 
 MOST_LIMIT_TOKENS = 16_384
 VLLM_ENVIRONMENT = {
-    "VLLM_CPU_KVCACHE_SPACE": "4",
+    # In GB. With less, vLLM evicts prefixes of the default workload before their second question comes.
+    "VLLM_CPU_KVCACHE_SPACE": "12",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_HOST_IP": "127.0.0.1",

@@ -239,6 +239,7 @@ def main() -> None:
                 report[name] = precision(backend, workload, args.flat_prompts)
             else:
                 if args.vllm_python and vision not in engines:
+                    stack.close()  # Two engines' caches would not fit.
                     engine = Vllm(args.vllm_python, backend, VLLM_SETTINGS | args.vllm_settings)
                     engines[vision] = stack.enter_context(closing(engine))
                 report[name] = against_peers(backend, workload, engines.get(vision), args)
