@@ -21,7 +21,7 @@ class Job(NamedTuple):
     criteria: Any
     style: str
     schedule: str
-    groups: list[list[tuple[str, list[Any]]]]
+    groups: list[list[tuple[Any, list[Any]]]]
 
 
 class Outcome(NamedTuple):
