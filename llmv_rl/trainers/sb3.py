@@ -366,8 +366,10 @@ class OnPolicyCallback(EpisodeCallback):
 
         From zero, it would learn that only the states it has seen pay a bonus, and the agent would not leave them.
         """
-        bias = getattr(self.model.policy.value_net, "bias", None)  # A policy of one's own may have another head.
-        if bias is not None and self.model._n_updates == 0:
+        policy = self.model.policy
+        is_trained = self.model._n_updates > 0 or bool(policy.optimizer.state)  # `set_parameters` brings no count.
+        bias = getattr(policy.value_net, "bias", None)  # A policy of one's own may have another head.
+        if bias is not None and not is_trained:
             largest = np.array(self._largest_bonus)
             normalized = normalized_bonus(largest, self.model.get_vec_normalize_env(), self._largest_bonus)
             bias.data.clamp_(min=float(normalized))

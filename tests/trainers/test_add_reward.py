@@ -344,14 +344,21 @@ def test_the_guided_weights_come_back_if_the_agent_is_stuck_without_them_too(kin
 
 @pytest.mark.parametrize("kind", [PPO, A2C])
 @pytest.mark.parametrize("ortho_init", [True, False])
-@pytest.mark.parametrize("is_trained", [False, True])
-def test_only_an_untrained_on_policy_critic_starts_at_the_largest_bonus(kind, ortho_init, is_trained):
-    settings = {"policy_kwargs": {"ortho_init": ortho_init}} | ({"batch_size": 4} if kind is PPO else {})
-    agent = kind("MlpPolicy", Scripted(script([0.5] * 4)), n_steps=4, learning_rate=0, gamma=0.9, seed=0, **settings)
-    torch.nn.init.zeros_(agent.policy.value_net.weight)
-    if is_trained:
+@pytest.mark.parametrize("past", ["untrained", "trained", "given trained weights"])
+def test_only_an_untrained_on_policy_critic_starts_at_the_largest_bonus(kind, ortho_init, past):
+    def new_agent():
+        settings = {"policy_kwargs": {"ortho_init": ortho_init}} | ({"batch_size": 4} if kind is PPO else {})
+        env = Scripted(script([0.5] * 4))
+        agent = kind("MlpPolicy", env, n_steps=4, learning_rate=0, gamma=0.9, seed=0, **settings)
+        torch.nn.init.zeros_(agent.policy.value_net.weight)
+        return agent
+
+    agent = new_agent()
+    if past == "trained":
         agent.learn(4)
-    expected = agent.policy.value_net.bias.item() if is_trained else 2 / (1 - 0.9)
+    if past == "given trained weights":
+        agent.set_parameters(new_agent().learn(4).get_parameters())
+    expected = 2 / (1 - 0.9) if past == "untrained" else agent.policy.value_net.bias.item()
     for _ in range(2):
         learn(agent, 4, weight=2)
         assert agent.rollout_buffer.values == pytest.approx(np.full((4, 1), expected))
